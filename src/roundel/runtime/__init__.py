@@ -1,0 +1,1 @@
+"""The running job as one process sees it: ranks, rendezvous, process sets."""
