@@ -1,0 +1,92 @@
+"""The flags of horovodrun that Roundel does not act on: each is accepted or refused by name."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Flag:
+    names: tuple[str, ...]
+    values: int  # How many words follow it.
+    key: str | None  # In the config file.
+
+
+def _flag(*names: str, values: int = 1, key: str | None = None) -> Flag:
+    return Flag(names, values, key)
+
+
+def _switch(name: str, key: str) -> tuple[Flag, Flag]:
+    return _flag(f"--{name}", values=0, key=key), _flag(f"--no-{name}", values=0)
+
+
+# By the reason why they make no difference.
+ACCEPTED: dict[str, tuple[Flag, ...]] = {
+    "Roundel's launcher needs no MPI": (
+        _flag("--gloo", values=0),
+        *_switch("mpi-threads-disable", "library_options.mpi_threads_disable"),
+    ),
+    "the engine has no cycle timer": (
+        _flag("--cycle-time-ms", key="params.cycle_time_ms"),
+        *_switch("timeline-mark-cycles", "timeline.mark_cycles"),
+    ),
+    "a job on one host uses neither ssh nor a network": (
+        _flag("-p", "--ssh-port"),
+        _flag("-i", "--ssh-identity-file"),
+        _flag("--network-interface", "--network-interfaces"),
+        _flag("--start-timeout"),
+        _flag("--disable-cache", values=0),
+        _flag("--tcp", values=0),
+        *_switch("hierarchical-allreduce", "params.hierarchical_allreduce"),
+        *_switch("hierarchical-allgather", "params.hierarchical_allgather"),
+        *_switch("torus-allreduce", "params.torus_allreduce"),
+    ),
+    "this release does not use NCCL": (
+        _flag("--num-nccl-streams", key="library_options.num_nccl_streams"),
+    ),
+    "autotuning is off": (
+        _flag("--no-autotune", values=0),
+        _flag("--autotune-log-file", key="autotune.log_file"),
+        _flag("--autotune-warmup-samples", key="autotune.warmup_samples"),
+        _flag("--autotune-steps-per-sample", key="autotune.steps_per_sample"),
+        _flag("--autotune-bayes-opt-max-samples", key="autotune.bayes_opt_max_samples"),
+        _flag("--autotune-gaussian-process-noise", key="autotune.gaussian_process_noise"),
+    ),
+    "the engine keeps no log, and always prints its warnings": (
+        _flag("--log-level", key="logging.level"),
+        _flag(
+            "--log-with-timestamp",
+            "--no-log-hide-timestamp",
+            values=0,
+            key="logging.with_timestamp",
+        ),
+        _flag("--log-without-timestamp", "--log-hide-timestamp", values=0),
+    ),
+}
+
+# By what they need.
+REFUSED: dict[str, tuple[Flag, ...]] = {
+    "MPI": (
+        _flag("--mpi", values=0),
+        _flag("--jsrun", values=0),
+        _flag("--mpi-args"),
+    ),
+    "elastic mode": (
+        _flag("--min-np", "--min-num-proc"),
+        _flag("--max-np", "--max-num-proc"),
+        _flag("--host-discovery-script"),
+        _flag("--slots-per-host"),
+        _flag("--elastic-timeout"),
+        _flag("--reset-limit"),
+        _flag("--blacklist-cooldown-range", values=2),
+    ),
+    "binding to cores": (
+        _flag("--binding-args"),
+        _flag("--thread-affinity", key="library_options.thread_affinity"),
+    ),
+    "the timeline": (_flag("--timeline-filename", key="timeline.filename"),),
+    "autotuning": (_flag("--autotune", values=0, key="autotune.enabled"),),
+    "the build report": (_flag("-cb", "--check-build", values=0),),
+}
+
+
+def refusal(what: str, feature: str) -> str:
+    return f"{what} needs {feature}, which is not in this release. Leave it out."

@@ -1,0 +1,71 @@
+"""`roundel run`, which is also `horovodrun`."""
+
+import contextlib
+import errno
+import os
+import select
+import signal
+from collections.abc import Iterator, Sequence
+
+from roundel.cli.run_arguments import RunParser
+from roundel.launch.console import write_all
+from roundel.launch.failure import Failure
+from roundel.launch.supervisor import Interruption, Supervisor, UnstartableError
+
+
+def main(words: Sequence[str], program: str, version: str) -> int:
+    _open_standard_descriptors()
+    supervisor = Supervisor(RunParser(program, version).job(words))
+    try:
+        with _signals_interrupt(supervisor):
+            outcome = supervisor.run()
+    except UnstartableError as error:
+        missing = error.errno == errno.ENOENT
+        reason = "command not found" if missing else error.strerror
+        hint = f" Try `python {error.filename}`." if error.filename.endswith(".py") else ""
+        _say(f"cannot run {error.filename!r}: {reason}.{hint}")
+        return 127 if missing else 126  # As in a shell.
+    except ValueError as error:
+        _say(str(error))
+        return 2
+    except OSError as error:
+        _say(str(error))
+        return 1
+    if isinstance(outcome, Failure):
+        _say(outcome.describe())
+        return outcome.status
+    if isinstance(outcome, Interruption):
+        closed = outcome.cause == signal.SIGPIPE
+        reason = "because its output was closed" if closed else f"on {outcome.cause.name}"
+        if select.select([], [2], [], 1)[1]:  # Whoever stopped us will not wait for a reader.
+            _say(f"stopped the job {reason}.")
+        return 128 + outcome.cause
+    return 0
+
+
+@contextlib.contextmanager
+def _signals_interrupt(supervisor: Supervisor) -> Iterator[None]:
+    causes = [signal.SIGINT, signal.SIGTERM]
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # Under nohup the job goes on.
+        causes.append(signal.SIGHUP)
+    previous = {
+        cause: signal.signal(cause, lambda number, _: supervisor.interrupt(signal.Signals(number)))
+        for cause in causes
+    }
+    try:
+        yield
+    finally:
+        for cause, handler in previous.items():
+            signal.signal(cause, handler)
+
+
+def _open_standard_descriptors() -> None:
+    # If one of 0, 1 and 2 were closed, a pipe of ours would take its number.
+    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(descriptor, True)
+    os.close(descriptor)
+
+
+def _say(text: str) -> None:
+    with contextlib.suppress(OSError):  # The exit status still tells, if stderr is gone.
+        write_all(2, f"roundel: {text}\n".encode(errors="replace"))

@@ -1,0 +1,216 @@
+"""Forward the workers' output, with a label on each line."""
+
+import contextlib
+import fcntl
+import os
+import queue
+import re
+import selectors
+import struct
+import sys
+import termios
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import TextIO
+
+from roundel.launch.console import Label, Terminal, Write, own_descriptor, write_all, writer
+from roundel.launch.job import Job
+
+LONGEST_LINE = 16 * 2**20  # Beyond this a line is broken, so that memory stays bounded.
+_TAIL_BYTES = 16 * 1024
+_TAIL_LINES = 20
+_TAIL_COLUMNS = 1000
+_LINE = re.compile(rb"[^\r\n]*(?:\r?\n|\r)")
+
+
+@dataclass
+class Stream:
+    """The stdout or stderr of one rank. Files and pipes get whole lines, so ranks never mix."""
+
+    label: Label
+    writers: list[Write]
+    terminal: Terminal | None = None
+    tail: bytes = b""
+    _unfinished: bytearray = field(default_factory=bytearray)
+
+    def feed(self, data: bytes) -> None:
+        self.tail = (self.tail + data)[-_TAIL_BYTES:]
+        if self.terminal is not None:
+            self.terminal.show(self.label, data)
+        end = max(data.rfind(b"\n"), data.rfind(b"\r")) + 1
+        if end:
+            self._write_lines(data[:end])
+        self._unfinished += data[end:]
+        if len(self._unfinished) > LONGEST_LINE:
+            self._write_lines(b"\n")
+
+    def end(self) -> None:
+        if self.terminal is not None:
+            self.terminal.end(self.label)
+        if self._unfinished:
+            self._write_lines(b"\n")
+
+    def _write_lines(self, ending: bytes) -> None:
+        lines = _LINE.findall(bytes(self._unfinished) + ending)
+        self._unfinished.clear()
+        label = bytes(self.label)
+        labelled = b"".join(label + line for line in lines if line != b"\r")
+        for write in self.writers:
+            write(labelled)
+
+
+class Output:
+    """Forwards in a thread of its own, so that a slow reader never delays stopping the job."""
+
+    def __init__(self, job: Job, on_broken_pipe: Callable[[], None]) -> None:
+        self._verbose = job.verbose
+        self._on_broken_pipe = on_broken_pipe
+        self._streams: dict[tuple[int, str], Stream] = {}
+        self._inlets: dict[tuple[int, str], int] = {}
+        self._notes: queue.SimpleQueue[str | None] = queue.SimpleQueue()  # None asks to finish.
+        self._terminals: dict[int, Terminal] = {}  # By device: stdout and stderr often share one.
+        self._consoles = {
+            "stdout": self._console("stdout", sys.stdout),
+            "stderr": self._console("stderr", sys.stderr),
+        }
+        self._own_stream = self._stream(Label(b"roundel: "), "stderr")
+        with contextlib.ExitStack() as self._resources:
+            self._selector = self._resources.enter_context(selectors.DefaultSelector())
+            self._woken, self._wake = self._own(*os.pipe())
+            self._selector.register(self._woken, selectors.EVENT_READ)
+            for rank in range(job.size):
+                for name in self._consoles:
+                    self._connect(job, rank, name)
+            self._resources = self._resources.pop_all()
+        self._thread = threading.Thread(target=self._forward, name="roundel-output", daemon=True)
+        self._thread.start()
+
+    def inlets(self, rank: int) -> tuple[int, int]:
+        """The descriptors to give `rank` as its stdout and stderr."""
+        return self._inlets[rank, "stdout"], self._inlets[rank, "stderr"]
+
+    def note(self, text: str) -> None:
+        """Report the launcher's progress, if the job is verbose."""
+        if self._verbose:
+            self._post(text)
+
+    def finish(self, impatient: Callable[[], bool]) -> None:
+        """Forward what the workers, now gone, left behind. Wait for a slow reader, if patient."""
+        self._post(None)
+        self._thread.join(1)
+        while self._thread.is_alive():
+            if impatient():
+                return
+            self._thread.join(1)
+        self._resources.close()
+
+    def stderr_tail(self, rank: int) -> list[str]:
+        text = self._streams[rank, "stderr"].tail.decode(errors="replace")
+        # Of a line that was redrawn, only the last state is of interest.
+        lines = [line.rstrip().rpartition("\r")[2] for line in text.split("\n") if line.strip()]
+        return [line[:_TAIL_COLUMNS] for line in lines[-_TAIL_LINES:]]
+
+    def _console(self, name: str, stream: TextIO | None) -> Write | Terminal:
+        write = self._guarded(name, writer(stream))
+        descriptor = own_descriptor(stream)
+        if descriptor is None or not os.isatty(descriptor):
+            return write
+        terminal = Terminal(write, partial(_columns, descriptor))
+        return self._terminals.setdefault(os.fstat(descriptor).st_rdev, terminal)
+
+    def _stream(self, label: Label, name: str) -> Stream:
+        console = self._consoles[name]
+        if isinstance(console, Terminal):
+            return Stream(label, [], console)
+        return Stream(label, [console])
+
+    def _connect(self, job: Job, rank: int, name: str) -> None:
+        label = Label(f"[{rank}]<{name}>:".encode(), job.timestamps)
+        stream = self._streams[rank, name] = self._stream(label, name)
+        if job.output_folder is not None:
+            path = Path(job.output_folder, f"rank.{rank:0{len(str(job.size - 1))}}", name)
+            path.parent.mkdir(parents=True, exist_ok=True)
+            (file,) = self._own(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o666))
+            stream.writers.append(self._guarded(str(path), partial(write_all, file)))
+        if stream.terminal is None:
+            ends = os.pipe()
+        else:
+            ends = _pseudo_terminal(stream.terminal.columns() - len(bytes(label)))
+        outlet, self._inlets[rank, name] = self._own(*ends)
+        os.set_blocking(outlet, False)
+        self._selector.register(outlet, selectors.EVENT_READ, stream)
+
+    def _own(self, *descriptors: int) -> tuple[int, ...]:
+        for descriptor in descriptors:
+            self._resources.callback(os.close, descriptor)
+        return descriptors
+
+    def _guarded(self, name: str, write: Write) -> Write:
+        """A full disk must not end a long job, but a closed pipe does, as for any command."""
+        broken = False
+
+        def guarded(data: bytes) -> None:
+            nonlocal broken
+            try:
+                if not broken:
+                    write(data)
+            except BrokenPipeError:
+                broken = True
+                self._on_broken_pipe()
+            except Exception as error:  # A stream that the program supplied may raise anything.
+                broken = True
+                warning = f"cannot write to {name} ({error}); the job goes on without it\n"
+                self._own_stream.feed(os.fsencode(warning))
+
+        return guarded
+
+    def _post(self, note: str | None) -> None:
+        self._notes.put(note)
+        os.write(self._wake, b"!")
+
+    def _forward(self) -> None:
+        # We hold every inlet open ourselves, so no stream ends before `finish`.
+        while True:
+            for key, _ in self._selector.select():
+                if key.fd != self._woken:
+                    _pump(key.fd, key.data)
+                    continue
+                for _ in os.read(self._woken, 4096):
+                    if (note := self._notes.get()) is None:
+                        return self._drain()
+                    self._own_stream.feed(os.fsencode(note) + b"\n")
+
+    def _drain(self) -> None:
+        for key in self._selector.get_map().values():
+            if key.fd != self._woken:
+                while _pump(key.fd, key.data):
+                    pass
+                key.data.end()
+
+
+def _pump(outlet: int, stream: Stream) -> bool:
+    try:
+        data = os.read(outlet, 65536)
+    except BlockingIOError:
+        return False
+    stream.feed(data)
+    return bool(data)
+
+
+def _columns(terminal: int) -> int:
+    with contextlib.suppress(OSError):
+        return os.get_terminal_size(terminal).columns or 80
+    return 80
+
+
+def _pseudo_terminal(columns: int) -> tuple[int, int]:
+    """Like a pipe, but a progress bar at its far end can see how much room the label leaves."""
+    outlet, inlet = os.openpty()
+    modes = termios.tcgetattr(inlet)
+    modes[1] &= ~termios.OPOST  # The real terminal translates line endings itself.
+    termios.tcsetattr(inlet, termios.TCSANOW, modes)
+    fcntl.ioctl(inlet, termios.TIOCSWINSZ, struct.pack("4H", 24, max(columns, 20), 0, 0))
+    return outlet, inlet

@@ -1,0 +1,266 @@
+"""Every setting, declared once.
+
+The fields of `Settings` are the table. The launcher's flags, the config file's keys, the
+environment variables and the reference in docs/settings.md all come from it.
+"""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
+from typing import Any, Literal, Protocol
+
+MIB = 2**20
+
+
+class Kind(Protocol):
+    """The values that a setting takes."""
+
+    def describe(self) -> str: ...
+
+    def parse(self, text: str) -> object:
+        """Return the value, or raise ValueError with the end of a sentence that says why not."""
+
+
+class Switch:
+    def describe(self) -> str:
+        return "1, true, on, 0, false or off"
+
+    def parse(self, text: str) -> bool:
+        if text.lower() not in ("1", "true", "on", "0", "false", "off"):
+            raise _invalid(self)
+        return text.lower() in ("1", "true", "on")
+
+
+class Seconds:
+    def describe(self) -> str:
+        return "a number of seconds, 0 or more"
+
+    def parse(self, text: str) -> float:
+        try:
+            value = float(text)
+        except ValueError:
+            raise _invalid(self) from None
+        if not 0 <= value < math.inf:
+            raise _invalid(self)
+        return value
+
+
+class Count:
+    _MOST_IN_THE_CORE = 2**63 - 1
+
+    def __init__(self, least: int, most: int = _MOST_IN_THE_CORE) -> None:
+        self._least, self._most = least, most
+
+    def describe(self) -> str:
+        if self._most == self._MOST_IN_THE_CORE:
+            return f"a whole number, {self._least} or more"
+        return f"a whole number from {self._least} to {self._most}"
+
+    def parse(self, text: str) -> int:
+        if not text.isdecimal() or not self._least <= int(text) <= self._most:
+            raise _invalid(self)
+        return int(text)
+
+
+class Choice:
+    def __init__(self, *choices: str, unreleased: tuple[str, ...] = ()) -> None:
+        self._choices, self._unreleased = choices, unreleased
+
+    def describe(self) -> str:
+        return f"{', '.join(self._choices[:-1])} or {self._choices[-1]}"
+
+    def parse(self, text: str) -> str:
+        if text.lower() in self._unreleased:
+            raise ValueError(f"is not in this release; use {self.describe()}")
+        if text.lower() not in self._choices:
+            raise _invalid(self)
+        return text.lower()
+
+
+def _invalid(kind: Kind) -> ValueError:
+    return ValueError(f"is not valid; use {kind.describe()}")
+
+
+@dataclass(frozen=True)
+class Setting:
+    """One row of the table."""
+
+    default: object
+    kind: Kind
+    variable: str  # The X of ROUNDEL_X and HOROVOD_X.
+    flags: tuple[str, ...]  # For a switch: the flag for on, then the flag for off.
+    keys: tuple[str, ...]  # In the config file, as section.key.
+    meaning: str
+    twin: str = ""  # The X of HOROVOD_X, where Horovod's name differs.
+    flag_in_mib: bool = False  # The variable counts bytes, but the flag and the key count MiB.
+    key_is_negated: bool = False
+
+    @property
+    def variables(self) -> tuple[str, str]:
+        """Both names, the one that wins first."""
+        return f"ROUNDEL_{self.variable}", f"HOROVOD_{self.twin or self.variable}"
+
+    def read(self, environ: Mapping[str, str]) -> object:
+        """The value in `environ`. An empty variable counts as unset."""
+        for variable in self.variables:
+            if text := environ.get(variable, "").strip():
+                try:
+                    return self.kind.parse(text)
+                except ValueError as error:
+                    raise ValueError(f"{variable}={text!r} {error}.") from None
+        return self.default
+
+    def assignments(self, text: str) -> dict[str, str]:
+        """The variables that stand for `text` given to the flag. Raises as `Kind.parse` does."""
+        if self.flag_in_mib:
+            try:
+                text = str(math.ceil(float(text) * MIB))
+                self.kind.parse(text)
+            except (ValueError, OverflowError):
+                raise ValueError("is not valid; use a size in MiB, such as 64") from None
+        value = self.kind.parse(text.strip())
+        # Programs written for Horovod read its variables with int().
+        if isinstance(value, bool) or (isinstance(value, float) and value.is_integer()):
+            value = int(value)
+        return dict.fromkeys(self.variables, str(value))
+
+
+def _row(default: object, kind: Kind, variable: str, **columns: Any) -> Any:
+    return field(default=default, metadata={"row": Setting(default, kind, variable, **columns)})
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The settings of one process, as they stood at `init`."""
+
+    backend: Literal["auto", "shm"] = _row(
+        "auto",
+        Choice("auto", "shm", unreleased=("tcp", "mpi")),
+        "BACKEND",
+        flags=("--backend",),
+        keys=("params.backend",),
+        meaning="How data moves between ranks. On one host, auto is shm (shared memory).",
+    )
+    fusion_threshold: int = _row(
+        128 * MIB,
+        Count(0),
+        "FUSION_THRESHOLD",
+        flags=("--fusion-threshold-mb",),
+        keys=("params.fusion_threshold_mb",),
+        flag_in_mib=True,
+        meaning="The most bytes that are merged into one transfer. 0 turns merging off.",
+    )
+    cache_capacity: int = _row(
+        1024,
+        Count(0, 65535),
+        "CACHE_CAPACITY",
+        flags=("--cache-capacity",),
+        keys=("params.cache_capacity",),
+        meaning="How many operations are remembered, so that the ranks agree on a repeated one "
+        "by a short id. 0 turns the cache off.",
+    )
+    stall_check_disable: bool = _row(
+        False,
+        Switch(),
+        "STALL_CHECK_DISABLE",
+        flags=("--no-stall-check", "--stall-check"),
+        keys=("stall_check.enabled",),
+        key_is_negated=True,
+        meaning="Neither report nor end operations that only some ranks have submitted.",
+    )
+    stall_warning_seconds: float = _row(
+        60.0,
+        Seconds(),
+        "STALL_CHECK_TIME_SECONDS",
+        flags=("--stall-check-warning-time-seconds",),
+        keys=("stall_check.warning_time_seconds",),
+        meaning="How long an operation waits for a late rank before a warning names that rank, "
+        "and the time between warnings.",
+    )
+    stall_shutdown_seconds: float = _row(
+        0.0,
+        Seconds(),
+        "STALL_SHUTDOWN_TIME_SECONDS",
+        flags=("--stall-check-shutdown-time-seconds",),
+        keys=("stall_check.shutdown_time_seconds",),
+        meaning="How long an operation waits for a late rank before it fails. 0 means never.",
+    )
+    peer_timeout_seconds: float = _row(
+        30.0,
+        Seconds(),
+        "PEER_TIMEOUT_SECONDS",
+        twin="GLOO_TIMEOUT_SECONDS",
+        flags=("--peer-timeout-seconds", "--gloo-timeout-seconds"),
+        keys=("library_options.peer_timeout_seconds", "library_options.gloo_timeout_seconds"),
+        meaning="How long a rank that others wait for may be frozen (by SIGSTOP, say) before it "
+        "is declared lost. A rank that is merely late is never lost. 0 means never.",
+    )
+    simd: Literal["auto", "portable", "avx2", "avx512"] = _row(
+        "auto",
+        Choice("auto", "portable", "avx2", "avx512"),
+        "SIMD",
+        flags=("--simd",),
+        keys=("library_options.simd",),
+        meaning="The instructions that reductions use. auto takes the best that the CPU has.",
+    )
+    single_copy: Literal["auto", "on", "off"] = _row(
+        "auto",
+        Choice("auto", "on", "off"),
+        "SINGLE_COPY",
+        flags=("--single-copy",),
+        keys=("library_options.single_copy",),
+        meaning="Whether large transfers read a peer's memory directly, with process_vm_readv. "
+        "Where the system forbids that, on is an error.",
+    )
+    wait_in_backward: bool = _row(
+        True,
+        Switch(),
+        "WAIT_IN_BACKWARD",
+        flags=("--wait-in-backward", "--no-wait-in-backward"),
+        keys=("params.wait_in_backward",),
+        meaning="PyTorch's backward returns with reduced gradients. When off, it returns "
+        "without waiting for them, as in Horovod.",
+    )
+    bucket_bytes: int = _row(
+        4 * MIB,
+        Count(1),
+        "BUCKET_BYTES",
+        flags=("--bucket-bytes",),
+        keys=("params.bucket_bytes",),
+        meaning="Gradients are reduced in buckets of about this many bytes.",
+    )
+
+    @classmethod
+    def from_environ(cls, environ: Mapping[str, str] = os.environ) -> Settings:
+        """Read every setting. A bad value raises ValueError, which names the valid ones."""
+        values: dict[str, Any] = {name: row.read(environ) for name, row in TABLE.items()}
+        return cls(**values)
+
+
+TABLE: Mapping[str, Setting] = {each.name: each.metadata["row"] for each in fields(Settings)}
+
+
+def reference() -> str:
+    """The table as Markdown, exactly as docs/settings.md holds it."""
+
+    def code(names: tuple[str, ...]) -> str:
+        return ", ".join(f"`{name}`" for name in names)
+
+    lines = ["| Variable, twin | Flag | Config key | Default | Meaning |", "|---|---|---|---|---|"]
+    for row in TABLE.values():
+        flags, keys, default = code(row.flags), code(row.keys), str(row.default).removesuffix(".0")
+        meaning = row.meaning
+        if isinstance(row.kind, Switch):
+            flags = f"`{row.flags[0]}` (on), `{row.flags[1]}` (off)"
+            default = "on" if row.default else "off"
+        else:
+            meaning += f" Takes {row.kind.describe()}."
+        if row.flag_in_mib:
+            flags, keys = f"{flags} (in MiB)", f"{keys} (in MiB)"
+        if row.key_is_negated:
+            keys += " (the opposite)"
+        lines.append(f"| {code(row.variables)} | {flags} | {keys} | {default} | {meaning} |")
+    return "\n".join(lines)
