@@ -1,0 +1,1 @@
+"""Races Roundel against its peers: `python -m benchmarks --help`."""

@@ -1,0 +1,86 @@
+"""What is timed. A row is one race; a lane is one entrant's workload in it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from benchmarks.entrants import GLOO, ROUNDEL, Entrant
+
+SIZES = {"4B": 4, "4KiB": 4 << 10, "256KiB": 256 << 10, "4MiB": 4 << 20, "64MiB": 64 << 20}
+MANY_SMALL = "200x1KiB"
+MODELS = ["mlp", "transformer", "cnn"]
+TRAINING = "training"
+DDP = "DDP"
+
+SUITES = {
+    "allreduce": "Allreduce: float32 sum, in place",
+    "broadcast": "Broadcast: in place, from rank 0",
+    "allgather": "Allgather",
+    "alltoall": "Alltoall: equal parts",
+    "reducescatter": "Reducescatter: float32 sum",
+    TRAINING: "Training",
+}
+
+
+@dataclass(frozen=True)
+class Lane:
+    title: str
+    entrant: Entrant
+    workload: str  # A class in benchmarks.worker.
+    options: dict[str, Any]
+    baseline: str | None = None  # The lane that its scaling efficiency is measured against.
+
+
+@dataclass(frozen=True)
+class CollectiveRow:
+    suite: str
+    name: str
+    nbytes: int
+    count: int = 1
+    turn_seconds: float = 0.04
+
+    def lanes(self, entrant: Entrant) -> list[Lane]:
+        options = {"operation": self.suite, "nbytes": self.nbytes, "count": self.count}
+        return [Lane(entrant.title, entrant, "collectives.Collective", options)]
+
+
+@dataclass(frozen=True)
+class TrainingRow:
+    suite: str
+    name: str
+    turn_seconds: float = 0.25
+
+    def lanes(self, entrant: Entrant) -> list[Lane]:
+        if not entrant.trains:
+            return []
+        title = DDP if entrant is GLOO else entrant.title
+        # Each job has its own baseline, because Horovod's has another torch.
+        alone = f"{title}: no communication"
+        modes = {title: "parallel", alone: "alone"}
+        if entrant is ROUNDEL:
+            modes[f"{title}: barrier only"] = "barrier"
+        return [
+            Lane(lane, entrant, "training.Training", {"model": self.name, "mode": mode}, alone)
+            for lane, mode in modes.items()
+        ]
+
+
+Row = CollectiveRow | TrainingRow
+
+
+def _sized(suite: str, names: Sequence[str]) -> list[Row]:
+    return [CollectiveRow(suite, name, SIZES[name]) for name in names]
+
+
+_ALL_SIZES = list(SIZES)
+_DIVISIBLE_SIZES = _ALL_SIZES[1:]  # One float cannot be shared out between ranks.
+
+ROWS: list[Row] = [
+    *_sized("allreduce", _ALL_SIZES),
+    CollectiveRow("allreduce", MANY_SMALL, nbytes=1 << 10, count=200),
+    *_sized("broadcast", _ALL_SIZES),
+    *_sized("allgather", _ALL_SIZES),
+    *_sized("alltoall", _DIVISIBLE_SIZES),
+    *_sized("reducescatter", _DIVISIBLE_SIZES),
+    *(TrainingRow(TRAINING, model) for model in MODELS),
+]

@@ -1,0 +1,38 @@
+"""The speeds that Roundel is meant to reach, from torch tensors."""
+
+from dataclasses import dataclass
+
+from benchmarks.entrants import HOROVOD, OPEN_MPI
+from benchmarks.rows import DDP, MANY_SMALL, MODELS, TRAINING
+
+TARGET_RANKS = 2
+
+
+@dataclass(frozen=True)
+class Target:
+    """Roundel's time, divided by that of `peer`, stays within `limit`."""
+
+    suite: str
+    row: str
+    peer: str
+    limit: float
+    strict: bool = False
+
+    def is_met_by(self, ratio: float) -> bool:
+        return ratio < self.limit if self.strict else ratio <= self.limit
+
+
+TARGETS = [
+    Target("allreduce", "4B", OPEN_MPI.title, 3),
+    Target("allreduce", "4KiB", OPEN_MPI.title, 3),
+    Target("allreduce", "256KiB", OPEN_MPI.title, 1.1),
+    Target("allreduce", "4MiB", OPEN_MPI.title, 1.1),
+    Target("allreduce", "64MiB", OPEN_MPI.title, 0.5),
+    Target("allreduce", MANY_SMALL, HOROVOD.title, 0.5),
+    *(
+        Target(suite, size, OPEN_MPI.title, 1.2)
+        for suite in ("broadcast", "allgather", "alltoall", "reducescatter")
+        for size in ("256KiB", "4MiB", "64MiB")
+    ),
+    *(Target(TRAINING, model, DDP, 1, strict=True) for model in MODELS),
+]

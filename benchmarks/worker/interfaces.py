@@ -1,0 +1,57 @@
+"""What the worker needs from an entrant's library, and from the work that it times."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+if TYPE_CHECKING:
+    from torch.nn import Module
+    from torch.optim import Optimizer
+
+Array = NDArray[np.float32]
+Tensor = Any  # The library's own type; np.asarray must give a writable view of it.
+Call = Callable[[], Any]
+
+
+class WrongResultError(Exception):
+    pass
+
+
+class Library(Protocol):
+    """One way to communicate. A collective's method only binds its arguments and returns the call.
+
+    So the timed loop holds no code of ours between it and the library. A call either writes to
+    `output` and returns None, or ignores `output` and returns a new tensor. Reductions are sums.
+    """
+
+    rank: int
+    size: int
+    versions: dict[str, str]
+
+    def tensor(self, values: Array) -> Tensor: ...
+    def barrier(self) -> None: ...
+    def allreduce(self, tensor: Tensor, name: str) -> Call: ...
+    def allreduce_many(self, tensors: list[Tensor], name: str) -> Call: ...
+    def broadcast(self, tensor: Tensor, root: int, name: str) -> Call: ...
+    def allgather(self, tensor: Tensor, output: Tensor, name: str) -> Call: ...
+    def alltoall(self, tensor: Tensor, output: Tensor, name: str) -> Call: ...
+    def reducescatter(self, tensor: Tensor, output: Tensor, name: str) -> Call: ...
+
+
+class TrainingLibrary(Library, Protocol):
+    def parallelise(self, model: Module, optimizer: Optimizer) -> tuple[Module, Optimizer]: ...
+
+
+class Workload(Protocol):
+    call: Call
+    calls_per_reset: int  # After this many calls the values may no longer be finite.
+
+    def check(self) -> str:
+        """Raise WrongResultError, or return a digest that must be equal on all ranks."""
+
+    def reset(self) -> None: ...
+    def is_finite(self) -> bool: ...
