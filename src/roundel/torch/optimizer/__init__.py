@@ -1,0 +1,16 @@
+"""`DistributedOptimizer`: makes a PyTorch optimizer step on the gradients of all ranks.
+
+From the user inwards:
+
+- `wrapper` builds the optimizer that the user holds, from what `arguments` has checked.
+- `reducer` is one optimizer's share of the work: its parameters, and its calls to `step`.
+- `backward` holds the autograd hooks, which launch buckets and end a backward pass with a round.
+- `hub` runs the rounds of one process set. In a round the ranks say where they are and what they
+  need (`report`), and then reduce it (`transfer`). `reconcile` makes edited gradients agree.
+- `slot` is the state of one parameter; `cohort` is a list of them with a name that ranks share.
+- `adasum` combines weight updates instead of gradients, and uses no rounds.
+"""
+
+from roundel.torch.optimizer.wrapper import DistributedOptimizer
+
+__all__ = ["DistributedOptimizer"]

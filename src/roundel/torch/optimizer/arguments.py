@@ -1,0 +1,74 @@
+"""Checks the arguments of `DistributedOptimizer`."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from roundel.grouping import split_list
+
+Groups = int | Sequence[Sequence[Tensor]] | None
+
+
+def checked_names(
+    named_parameters: Iterable[tuple[str, Tensor]] | None, param_groups: Sequence[dict[str, Any]]
+) -> dict[Tensor, str]:
+    """A name for each parameter, in the order given. Of a tied weight's names the first counts."""
+    if named_parameters is None:
+        return {}
+    pairs = list(named_parameters)
+    if not all(isinstance(pair, tuple) and len(pair) == 2 for pair in pairs):
+        raise ValueError(
+            "named_parameters must yield (name, parameter) tuples, as model.named_parameters() does."
+        )
+    repeated = [name for name, count in Counter(name for name, _ in pairs).items() if count > 1]
+    if repeated:
+        raise ValueError(
+            f"named_parameters repeats the names {repeated}. When it covers several models, "
+            "give each a prefix: model.named_parameters(prefix=...)."
+        )
+    names: dict[Tensor, str] = {}
+    for name, parameter in pairs:
+        names.setdefault(parameter, name)
+    for number, group in enumerate(param_groups):
+        for index, parameter in enumerate(group["params"]):
+            if parameter not in names:
+                raise ValueError(
+                    f"named_parameters has no name for parameter {index} of group {number} (shape "
+                    f"{tuple(parameter.shape)}). Name all of the optimizer's parameters, or none."
+                )
+    return names
+
+
+def checked_passes(passes: int) -> int:
+    if passes <= 0:
+        raise ValueError(f"backward_passes_per_step must be positive, not {passes}.")
+    return passes
+
+
+def check_groups(groups: Groups) -> None:
+    if groups is None or (isinstance(groups, int) and groups > 0):
+        return
+    if not isinstance(groups, list | tuple) or not all(
+        isinstance(group, list | tuple) and all(isinstance(member, Tensor) for member in group)
+        for group in groups
+    ):
+        raise ValueError("groups must be a positive integer or a list of lists of parameters.")
+    members = [member for group in groups for member in group]
+    if len(set(members)) < len(members):
+        raise ValueError("groups lists a parameter twice. Put each in at most one group.")
+
+
+def group_positions(parameters: Sequence[Tensor], groups: Groups) -> list[list[int]]:
+    """The groups as positions in `parameters`, leaving out frozen and foreign parameters."""
+    if groups is None:
+        return []
+    trainable = {
+        parameter: position
+        for position, parameter in enumerate(parameters)
+        if parameter.requires_grad
+    }
+    if isinstance(groups, int):
+        return [list(part) for part in split_list(list(trainable.values()), groups)]
+    return [sorted(trainable[each] for each in group if each in trainable) for group in groups]

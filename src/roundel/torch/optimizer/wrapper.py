@@ -1,0 +1,240 @@
+"""The optimizer that the program holds: its own optimizer's class, with a few methods added."""
+
+import contextlib
+import functools
+import warnings
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, cast
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from roundel.reduce_ops import Adasum, Average
+from roundel.runtime.process_sets import ProcessSet, global_process_set
+from roundel.torch.compression import Compression
+from roundel.torch.optimizer.adasum import adasum_step, fill_missing_gradients
+from roundel.torch.optimizer.arguments import Groups, check_groups, checked_names, checked_passes
+from roundel.torch.optimizer.cohort import Method, Policy
+from roundel.torch.optimizer.hub import Hub, Place, hub_of
+from roundel.torch.optimizer.reducer import Reducer
+
+
+class WrappedOptimizer(Optimizer):
+    """The methods of a wrapped optimizer.
+
+    They are copied into a subclass of the program's optimizer class, not inherited, because
+    Lightning takes that subclass's first base to be the plain optimizer. Hence `_plain` in place
+    of `super()`.
+    """
+
+    _plain: type[Optimizer]
+    _original: Callable[[], Optimizer | None]
+    _parameter_names: dict[Tensor, str]
+    _skipping = False
+    _synchronized = False
+
+    @property
+    def _reducer(self) -> Reducer:
+        if "_own_reducer" not in self.__dict__:
+            raise RuntimeError(
+                "This is a copy of a DistributedOptimizer and reduces nothing. "
+                "Pass it to DistributedOptimizer before training with it."
+            )
+        return cast(Reducer, self.__dict__["_own_reducer"])
+
+    @property
+    def backward_passes_per_step(self) -> int:
+        return self._reducer.policy.passes_per_step
+
+    @backward_passes_per_step.setter
+    def backward_passes_per_step(self, passes: int) -> None:
+        self.set_backward_passes_per_step(passes)
+
+    def set_backward_passes_per_step(self, passes: int) -> None:
+        """Reduce on every `passes`-th backward pass, counting from now."""
+        policy = self._reducer.policy
+        policy.passes_per_step = checked_passes(passes)
+        policy.passes = 0
+
+    def synchronize(self) -> None:
+        """Wait for all ranks, and reduce whatever gradients have not been reduced yet."""
+        if self._combines_updates():
+            return
+        hub = self._hub()
+        if hub is not None:
+            _meet(self._reducer, hub, Place.SYNCHRONIZE)
+        self._synchronized = True
+
+    @contextlib.contextmanager
+    def skip_synchronize(self) -> Iterator[None]:
+        """Within this context, `step` applies the gradients as they are."""
+        if self._combines_updates():
+            raise AssertionError(
+                "skip_synchronize() does not work with op=Adasum, which communicates in step()."
+            )
+        outer, self._skipping = self._skipping, True
+        try:
+            yield
+        finally:
+            self._skipping = outer
+
+    def step(self, closure: Callable[[], Any] | None = None, *args: Any, **kwargs: Any) -> Any:
+        """Wait for all ranks, then take the plain optimizer's step on the reduced gradients."""
+        reducer, hub = self._reducer, self._hub()
+        if self._synchronized and not self._skipping:
+            warnings.warn(
+                "optimizer.step() called without optimizer.skip_synchronize() after "
+                "optimizer.synchronize(), so it waits for the other ranks a second time.",
+                stacklevel=2,
+            )
+        _tell_schedulers_of_step(self._original())
+        if hub is not None and not self._combines_updates():
+            self._settle(hub)
+            if closure is not None:
+                closure = functools.partial(self._evaluate, hub, closure)
+        if closure is not None or args:
+            args = (closure, *args)
+        local_step = functools.partial(self._plain.step, self, *args, **kwargs)
+        if self._combines_updates():
+            return adasum_step(reducer, local_step)
+        loss = local_step()
+        self._synchronized = False
+        if hub is not None:
+            _record_step(reducer)
+        return loss
+
+    # Keeps torch from adding its step hooks here too: the plain step runs them, after reduction.
+    step.hooked = True  # type: ignore[attr-defined]
+
+    def zero_grad(self, *args: Any, **kwargs: Any) -> None:
+        """Allowed at any moment."""
+        self._plain.zero_grad(self, *args, **kwargs)
+        self._reducer.zeroed()
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """Call it on every rank."""
+        self._plain.add_param_group(self, param_group)
+        self._reducer.adopt(self.param_groups)
+
+    def load_state_dict(self, state_dict: dict[str, Any], *args: Any, **kwargs: Any) -> None:
+        """Also forgets pending reductions and the count of backward passes."""
+        self._plain.load_state_dict(self, state_dict, *args, **kwargs)
+        self._reducer.forget()
+        original = self._original()
+        if original is not None:  # Loading replaced these, and a scheduler may hold the original.
+            shared = vars(self).keys() & {"state", "param_groups"}
+            vars(original).update({name: vars(self)[name] for name in shared})
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        return _blank, (self._plain,), _plain_attributes(self.__getstate__())
+
+    def _hub(self) -> Hub | None:
+        self._reducer.adopt(self.param_groups)  # Programs also edit `param_groups` directly.
+        return self._reducer.hub
+
+    def _combines_updates(self) -> bool:
+        return self._reducer.policy.method.op == Adasum and self._reducer.hub is not None
+
+    def _settle(self, hub: Hub) -> None:
+        # A rank that never got to `synchronize` is waiting for its peers' edits, skipped or not.
+        if not self._skipping or self._reducer.is_unsettled(hub):
+            # GradScaler leaves it to a fused optimizer to unscale, or to skip the step.
+            scaling = [getattr(self, name, None) for name in ("found_inf", "grad_scale")]
+            scaling = [None if value is None else float(value) for value in scaling]
+            _meet(self._reducer, hub, Place.STEP, scaling)
+
+    def _evaluate(self, hub: Hub, closure: Callable[[], Any]) -> Any:
+        loss = closure()
+        self._settle(hub)
+        # LBFGS decides by the loss when to stop, and all ranks must decide alike.
+        if not self._skipping or isinstance(self, torch.optim.LBFGS):
+            return self._reducer.agree_on_loss(loss)
+        return loss
+
+
+# `torch.compile(optimizer.step)` must not trace the bookkeeping.
+_meet = torch._disable_dynamo(Reducer.meet)
+_record_step = torch._disable_dynamo(Reducer.stepped)
+
+
+def _tell_schedulers_of_step(original: Optimizer | None) -> None:
+    """A scheduler made before wrapping watches the original, and would warn that it never steps."""
+    if original is not None:
+        attributes = vars(original)
+        attributes["_opt_called"] = True
+        if "_step_count" in attributes:  # As early versions of torch record it.
+            attributes["_step_count"] += 1
+
+
+@functools.cache
+def _wrapped_class(plain: type[Optimizer]) -> type[WrappedOptimizer]:
+    # Clients recognise a wrapped optimizer by "horovod" in the name of its class's module.
+    members = {**vars(WrappedOptimizer), "_plain": plain, "__module__": "horovod.torch.optimizer"}
+    members["__doc__"] = plain.__doc__
+    return type(plain.__name__, (plain,), members)
+
+
+def _blank(plain: type[Optimizer]) -> WrappedOptimizer:
+    return object.__new__(_wrapped_class(plain))
+
+
+def _plain_attributes(attributes: dict[str, Any]) -> dict[str, Any]:
+    """Without an earlier wrapping's, or the `step` that a scheduler has bound to that object."""
+    own = {"step", "_own_reducer", "_original", "_parameter_names", "_skipping", "_synchronized"}
+    return {name: value for name, value in attributes.items() if name not in own}
+
+
+def DistributedOptimizer(
+    optimizer: Optimizer,
+    named_parameters: Iterable[tuple[str, Tensor]] | None = None,
+    compression: Any = Compression.none,
+    backward_passes_per_step: int = 1,
+    op: int = Average,
+    gradient_predivide_factor: float = 1.0,
+    num_groups: int = 0,
+    groups: Groups = None,
+    sparse_as_dense: bool = False,
+    process_set: ProcessSet = global_process_set,
+) -> WrappedOptimizer:
+    """Return an optimizer like `optimizer` that steps on the gradients of all ranks.
+
+    Gradients are reduced while backward runs, and `p.grad` holds the result when it returns.
+    Every member of `process_set` wraps the same optimizers and calls `step` on them in one order.
+
+    Args:
+        optimizer: Shares its parameter groups and state with the result. Use the result.
+        named_parameters: Names for errors and stall reports, usually `model.named_parameters()`.
+        compression: `Compression.fp16` or `bf16`, or an object with `compress` and `decompress`.
+        backward_passes_per_step: Gradients add up locally until this many passes have run.
+        op: `Average`, `Sum`, or `Adasum`, which combines weight updates instead of gradients.
+        gradient_predivide_factor: Divide by this before the sum, and by that much less after it.
+        num_groups: Deprecated; use `groups`.
+        groups: How many buckets to form, or lists of parameters that each make one.
+        sparse_as_dense: Reduce sparse gradients as dense tensors. `p.grad` stays sparse.
+        process_set: The ranks to reduce over. On the others the optimizer is local.
+    """
+    if gradient_predivide_factor != 1.0 and op != Average:
+        raise ValueError("gradient_predivide_factor works only with op=Average.")
+    if not gradient_predivide_factor > 0:
+        raise ValueError(f"gradient_predivide_factor is {gradient_predivide_factor}, not positive.")
+    if op == Adasum and process_set is not global_process_set:
+        raise NotImplementedError("op=Adasum works only in the global process set.")
+    if num_groups:
+        warnings.warn("num_groups is deprecated; use groups.", DeprecationWarning, stacklevel=2)
+        groups = num_groups if groups is None else groups
+    check_groups(groups)
+    names = checked_names(named_parameters, optimizer.param_groups)
+    factor = gradient_predivide_factor
+    method = Method(process_set, op, compression, 1 / factor, factor, sparse_as_dense)
+    reducer = Reducer(Policy(method, checked_passes(backward_passes_per_step)), names)
+    reducer.adopt(optimizer.param_groups, groups)
+    if op == Adasum and hub_of(process_set) is not None:
+        fill_missing_gradients(reducer)
+
+    wrapped = _blank(vars(type(optimizer)).get("_plain", type(optimizer)))
+    vars(wrapped).update(_plain_attributes(vars(optimizer)), _own_reducer=reducer)
+    wrapped._original = weakref.ref(optimizer)
+    wrapped._parameter_names = reducer.names
+    return wrapped
