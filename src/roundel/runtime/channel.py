@@ -10,11 +10,13 @@ ends prove that they know the job's secret, and nothing is parsed until they hav
 
 import array
 import contextlib
+import errno
 import hmac
 import json
 import os
 import socket
-from collections.abc import Mapping, Sequence
+import time
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from roundel.runtime.descriptors import close_all
@@ -42,12 +44,28 @@ class Channel:
     def fileno(self) -> int:
         return self._socket.fileno()
 
-    def send(self, message: Mapping[str, object], descriptors: Sequence[int] = ()) -> None:
+    def send(
+        self,
+        message: Mapping[str, object],
+        descriptors: Sequence[int] = (),
+        cancelled: Callable[[], bool] = lambda: False,
+    ) -> None:
         data = json.dumps(message).encode()
         if len(data) > MAX_MESSAGE_BYTES:
             raise ValueError(f"A control message has {len(data)} bytes; {MAX_MESSAGE_BYTES} fit.")
         rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", descriptors))]
-        self._socket.sendmsg([data], rights if descriptors else [], socket.MSG_NOSIGNAL)
+        while True:
+            try:
+                self._socket.sendmsg([data], rights if descriptors else [], socket.MSG_NOSIGNAL)
+                return
+            except OSError as error:
+                if error.errno != errno.ETOOMANYREFS:
+                    raise
+            if cancelled():
+                raise ConnectionAbortedError("the message was cancelled")
+            # The kernel limits a user's descriptors in flight, and a large job exceeds that.
+            # No event tells when other ranks have taken theirs.
+            time.sleep(0.002)
 
     def receive(self) -> tuple[Message, list[int]]:
         """The next message and its descriptors, which the caller then owns.

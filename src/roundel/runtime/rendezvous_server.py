@@ -6,11 +6,10 @@ A rank sends "arrive" with its life descriptor, and may then "ask" who is "missi
 
 from __future__ import annotations
 
-import errno
+import contextlib
 import os
 import select
 import threading
-import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -186,7 +185,7 @@ class RendezvousServer:
             )
         # A generation begins on all ranks at once, so ranks that wait for different ones
         # would wait for ever.
-        if reason := disagreement(
+        if reason := _disagreement(
             [{"the count of earlier init() calls": a.generation, **a.agreed} for a in arrivals]
         ):
             return ValueError(reason)
@@ -218,19 +217,12 @@ class RendezvousServer:
     def _send(
         self, channel: Channel, message: Mapping[str, object], descriptors: Sequence[int] = ()
     ) -> None:
-        while not is_ready(self._closing):
-            try:
-                return channel.send(message, descriptors)
-            except ConnectionError:
-                return  # The rank has gone, as its peers will see from its life descriptor.
-            except OSError as error:
-                if error.errno != errno.ETOOMANYREFS:
-                    raise
-            # The kernel limits the descriptors in flight. Let the earlier ranks take theirs.
-            time.sleep(0.002)
+        # If the rank has gone, its peers will see that from its life descriptor.
+        with contextlib.suppress(ConnectionError):
+            channel.send(message, descriptors, cancelled=lambda: is_ready(self._closing))
 
 
-def disagreement(values: Sequence[Mapping[str, object]]) -> str | None:
+def _disagreement(values: Sequence[Mapping[str, object]]) -> str | None:
     """Say how the mappings differ, if they do. `values` is indexed by rank."""
     for key in dict.fromkeys(key for mapping in values for key in mapping):
         holders: dict[str, list[int]] = {}
