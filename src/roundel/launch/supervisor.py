@@ -59,7 +59,7 @@ class Supervisor:
             output.note(f"OMP_NUM_THREADS={environment['OMP_NUM_THREADS']} for each rank")
 
             process = cleanup.enter_context(self._start(environment | server.environment, output))
-            cleanup.callback(process.send_signal, keeper.STOP)  # Leaving the stack waits for it.
+            cleanup.callback(_stop_and_wait, process)
             self._keeper = process
             if self._interruption is not None:
                 process.send_signal(keeper.STOP)
@@ -175,6 +175,16 @@ class Supervisor:
                 f"The process that keeps the workers (pid {process.pid}) "
                 f"{ending(process.wait())}, which ended the job."
             )
+
+
+def _stop_and_wait(process: subprocess.Popen[bytes]) -> None:
+    try:
+        process.send_signal(keeper.STOP)
+        process.wait()
+    except KeyboardInterrupt:  # A second Ctrl-C, in a program that called `roundel.run`.
+        process.send_signal(keeper.KILL)
+        process.wait()
+        raise
 
 
 def reserve_descriptors(size: int) -> None:
