@@ -1,0 +1,215 @@
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from launching import DEADLINE, launch, lines_of, shell
+
+from roundel._version import __version__
+from roundel.cli import horovodrun, main
+from roundel.cli.horovod_flags import ACCEPTED, REFUSED
+from roundel.cli.run_arguments import RunParser
+from roundel.launch.hosts import Host, read_hostfile
+from roundel.launch.job import THREAD_VARIABLES
+from roundel.runtime.cores import threads_per_rank
+from roundel.settings import Settings
+
+
+def parse(line):
+    return RunParser("roundel run", "").job(line.split())
+
+
+def settings(line):
+    return Settings.from_environ(parse(line).assignments)
+
+
+def spellings(table):
+    for flags in table.values():
+        for flag in flags:
+            yield from ((name, " 1" * flag.values) for name in flag.names)
+
+
+@pytest.fixture
+def complaint(capsys):
+    def of(line):
+        with pytest.raises(SystemExit) as stop:
+            parse(line)
+        assert stop.value.code == 2
+        return capsys.readouterr().err
+
+    return of
+
+
+def environments(size, *flags, **inherited):
+    job = launch(size, *flags, "env", env=inherited)
+    assert job.returncode == 0, job.stderr
+    return [
+        dict(line.partition("=")[::2] for line in lines_of(rank, job.stdout))
+        for rank in range(size)
+    ]
+
+
+def test_assigned_variables_beat_inherited_ones():
+    inherited = {"HOROVOD_RANK": "9", "ROUNDEL_SIZE": "9", "ROUNDEL_CACHE_CAPACITY": "9"}
+    found = environments(2, "--cache-capacity", "5", MINE="kept", **inherited)
+    for rank, env in enumerate(found):
+        assert (env["MINE"], env["PYTHONUNBUFFERED"]) == ("kept", "1")
+        for prefix in ("HOROVOD", "ROUNDEL"):
+            names = "RANK SIZE LOCAL_RANK LOCAL_SIZE CROSS_RANK CROSS_SIZE HOSTNAME CACHE_CAPACITY"
+            values = " ".join(env[f"{prefix}_{name}"] for name in names.split())
+            assert values == f"{rank} 2 {rank} 2 0 1 localhost 5"
+
+
+def test_threads_are_divided_unless_the_user_set_them():
+    env, _ = environments(2, MKL_NUM_THREADS="7")
+    assert (env["OMP_NUM_THREADS"], env["MKL_NUM_THREADS"]) == (str(threads_per_rank(2)), "7")
+    assert threads_per_rank(2) <= max(1, len(os.sched_getaffinity(0)) // 2)
+    (env,) = environments(1, OMP_NUM_THREADS="5")
+    assert {name: env[name] for name in THREAD_VARIABLES if name in env} == {"OMP_NUM_THREADS": "5"}
+
+
+def test_the_secret_is_on_no_command_line():
+    job = launch(1, *shell("echo $ROUNDEL_SECRET; cat /proc/$$/cmdline /proc/$PPID/cmdline"))
+    secret, *command_lines = lines_of(0, job.stdout)
+    assert len(secret) == 64
+    assert "keeper" in command_lines[0]
+    assert secret not in command_lines[0]
+
+
+def test_a_bad_inherited_setting_stops_the_job_before_it_starts():
+    job = launch(2, "echo", "ran", env={"HOROVOD_CACHE_CAPACITY": "many"})
+    assert (job.returncode, job.stdout) == (2, "")
+    assert job.stderr.startswith("roundel: HOROVOD_CACHE_CAPACITY='many' is not valid")
+
+
+@pytest.mark.parametrize(
+    "flags", ["-np 2", "--num-proc=2 --", "--num-p 2 --gloo", "--cache 4 -np 2 -p 22"]
+)
+def test_the_command_passes_word_for_word(flags):
+    command = "python train.py --h --log 3 -np 7 -- --mpi $HOME *"
+    job = parse(f"{flags} {command}")
+    assert [" ".join(worker.command) for worker in job.workers] == [command] * 2
+
+
+def test_flags_become_settings():
+    assert settings(
+        "-np 1 --fusion-threshold-mb 0.5 --no-stall-check --gloo-timeout-seconds=4 "
+        "--no-wait-in-backward --single-copy OFF x"
+    ) == Settings(
+        fusion_threshold=2**19,
+        stall_check_disable=True,
+        peer_timeout_seconds=4,
+        wait_in_backward=False,
+        single_copy="off",
+    )
+    assert parse("-np 1 x").assignments == {}
+
+
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [
+        ("x", "-np"),
+        ("-np 2", "Give the command"),
+        ("-np 0 x", "from 1 to 256"),
+        ("-np 257 x", "from 1 to 256"),
+        ("-np 1 --nonsense x", "--nonsense"),
+        ("-np 1 --fusion-threshold-mb -1 x", "a size in MiB"),
+        ("-np 1 --backend tcp x", "--backend 'tcp' is not in this release"),
+        ("-np 1 --stall-check --no-stall-check x", "not allowed with"),
+        ("-np 1 --slots 2 x", "--slots-per-host needs elastic mode"),
+        ("-np 1 -H localhost x", "not host:slots"),
+        ("-np 3 -H localhost:2 x", "add up to 2"),
+        ("-np 1 -H localhost:1 --hostfile f x", "not allowed with"),
+        ("-np 1 --hostfile /no/such/file x", "Cannot read /no/such/file"),
+    ],
+)
+def test_usage_errors(complaint, line, words):
+    assert words in complaint(line)
+
+
+def test_horovods_other_flags_are_accepted_or_refused_by_name(complaint, capsys):
+    for name, values in spellings(REFUSED):
+        assert f"{name} needs " in complaint(f"-np 1 {name}{values} x")
+    for name, values in spellings(ACCEPTED):
+        assert parse(f"-np 1 --verbose {name}{values} x").workers[0].command == ["x"]
+        assert f"{name} has no effect" in capsys.readouterr().err
+
+
+def test_the_page_lists_horovods_other_flags():
+    page = (Path(__file__).parents[2] / "docs" / "launcher.md").read_text()
+    names = [name for table in (ACCEPTED, REFUSED) for name, _ in spellings(table)]
+    assert [name for name in names if f"`{name}`" not in page] == []
+
+
+def test_hosts_must_be_this_machine(complaint, monkeypatch, capsys):
+    assert parse("-np 2 -H 127.0.0.1:4 x").hostname == "127.0.0.1"
+    assert parse(f"-np 2 -H {socket.gethostname()}:2 x").size == 2
+    assert capsys.readouterr().err == ""
+    assert parse("-np 2 -H localhost:1,127.0.0.1:1 x").size == 2
+    assert "run as one host" in capsys.readouterr().err
+    monkeypatch.setattr(socket, "getaddrinfo", lambda *args, **kwargs: [])
+    assert "'gpu2' is not this machine" in complaint("-np 2 -H localhost:2,gpu2:2 x")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_hostfiles(tmp_path, encoding):
+    path = tmp_path / "hosts"
+    text = "# Rack 1\r\n\r\na slots=1\r\n  b\tmax_slots=8 slots = 2 port=22 # new\r\nc.d:3"
+    path.write_bytes(text.encode(encoding))
+    assert read_hostfile(path) == [Host("a", 1), Host("b", 2), Host("c.d", 3)]
+
+
+@pytest.mark.parametrize("line", ["a", "a slots=two", "a slots=2.5", "a max_slots=2", "u@a:2"])
+def test_a_bad_hostfile_line_is_named(tmp_path, complaint, line):
+    (tmp_path / "hosts").write_text(f"localhost slots=1\n{line}\n")
+    assert f"line 2: {line!r}" in complaint(f"-np 1 --hostfile {tmp_path}/hosts x")
+
+
+def test_a_config_file_yields_to_flags(tmp_path, capsys):
+    (tmp_path / "config").write_text(
+        "controller: Gloo\n"
+        "params: {fusion_threshold_mb: 2, cache_capacity: 3, cycle_time_ms: 5, bucket_byte: 1}\n"
+        "autotune: {enabled: false}\n"
+        "timeline: {filename: null}\n"
+        "stall_check: {enabled: false}\n"
+        "library_options: {single_copy: off}\n"
+    )
+    assert settings(f"-np 1 --cache-capacity 4 --config-file {tmp_path}/config x") == Settings(
+        fusion_threshold=2**21, cache_capacity=4, stall_check_disable=True, single_copy="off"
+    )
+    assert "params.bucket_byte. Did you mean params.bucket_bytes?" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("controller: mpi", "needs MPI"),
+        ("autotune: {enabled: true}", "autotune.enabled needs autotuning"),
+        ("params: {cache_capacity: -1}", "params.cache_capacity: -1 is not valid"),
+        ("params: [", "not valid YAML"),
+        ("- params", "must hold sections"),
+    ],
+)
+def test_a_bad_config_file_is_named(tmp_path, complaint, text, words):
+    (tmp_path / "config").write_text(text)
+    assert words in complaint(f"-np 1 --config-file {tmp_path}/config x")
+
+
+def test_versions_and_help(capsys):
+    def output(command, *words):
+        with pytest.raises(SystemExit) as stop:
+            command(words)
+        assert stop.value.code == 0
+        return capsys.readouterr().out
+
+    assert output(main, "-v") == output(main, "run", "-v") == f"{__version__}\n"
+    assert output(horovodrun, "-v").startswith("0.28.1+")
+    assert "--fusion-threshold-mb" in output(horovodrun, "--help")
+    assert "run a command" in output(main, "--help")
+
+
+def test_the_launcher_imports_no_framework():
+    source = "import sys, roundel.cli; assert not {'torch', 'tensorflow', 'jax'} & set(sys.modules)"
+    subprocess.run([sys.executable, "-c", source], check=True, timeout=DEADLINE)

@@ -1,0 +1,71 @@
+import dataclasses
+from pathlib import Path
+
+import pytest
+
+from roundel.settings import TABLE, Settings, reference
+
+
+def test_defaults():
+    assert dataclasses.asdict(Settings.from_environ({})) == {
+        "backend": "auto",
+        "fusion_threshold": 128 * 2**20,
+        "cache_capacity": 1024,
+        "stall_check_disable": False,
+        "stall_warning_seconds": 60,
+        "stall_shutdown_seconds": 0,
+        "peer_timeout_seconds": 30,
+        "simd": "auto",
+        "single_copy": "auto",
+        "wait_in_backward": True,
+        "bucket_bytes": 4 * 2**20,
+    }
+
+
+def test_our_variable_beats_its_twin_unless_it_is_empty():
+    twin = {"HOROVOD_GLOO_TIMEOUT_SECONDS": "7"}
+    for ours, expected in (("0.5", 0.5), ("", 7)):
+        settings = Settings.from_environ(twin | {"ROUNDEL_PEER_TIMEOUT_SECONDS": ours})
+        assert settings.peer_timeout_seconds == expected
+
+
+def test_the_environment_is_read_at_each_call(monkeypatch):
+    monkeypatch.setenv("ROUNDEL_SIMD", "AVX2")
+    assert Settings.from_environ().simd == "avx2"
+
+
+@pytest.mark.parametrize(
+    ("texts", "value"), [(("1", "True", "ON"), True), (("0", "FALSE", " off "), False)]
+)
+def test_switches(texts, value):
+    for text in texts:
+        assert Settings.from_environ({"ROUNDEL_WAIT_IN_BACKWARD": text}).wait_in_backward is value
+
+
+@pytest.mark.parametrize(
+    ("variable", "text", "remedy"),
+    [
+        ("ROUNDEL_SIMD", "sse", "auto, portable, avx2 or avx512"),
+        ("ROUNDEL_BACKEND", "tcp", "not in this release; use auto or shm"),
+        ("HOROVOD_BACKEND", "MPI", "not in this release"),
+        ("HOROVOD_CACHE_CAPACITY", "65536", "from 0 to 65535"),
+        ("HOROVOD_FUSION_THRESHOLD", "-1", "0 or more"),
+        ("ROUNDEL_FUSION_THRESHOLD", "64M", "whole number"),
+        ("ROUNDEL_BUCKET_BYTES", "0", "1 or more"),
+        ("ROUNDEL_STALL_CHECK_TIME_SECONDS", "nan", "seconds"),
+        ("ROUNDEL_STALL_CHECK_DISABLE", "maybe", "true"),
+    ],
+)
+def test_a_bad_value_is_named_with_its_remedy(variable, text, remedy):
+    with pytest.raises(ValueError, match=f"{variable}='{text}'.*{remedy}"):
+        Settings.from_environ({variable: text})
+
+
+def test_no_name_is_used_twice():
+    names = [name for row in TABLE.values() for name in (*row.variables, *row.flags, *row.keys)]
+    assert len(names) == len(set(names))
+
+
+def test_the_reference_page_holds_the_table():
+    page = Path(__file__).parents[2] / "docs" / "settings.md"
+    assert f"\n\n{reference()}\n\n" in page.read_text(), "Paste in roundel.settings.reference()."
