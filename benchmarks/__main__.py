@@ -55,6 +55,8 @@ def _run(rows: list[Row], entrants: list[Entrant], options: argparse.Namespace) 
     rounds = options.rounds or (QUICK_ROUNDS if options.quick else DEFAULT_ROUNDS)
     turn_share = QUICK_TURN_SHARE if options.quick else 1
     present = [entrant for entrant in entrants if not entrant.missing]
+    lanes = {row: [lane for entrant in present for lane in row.lanes(entrant)] for row in rows}
+    starters = {lane.entrant.key: lane.entrant for row in rows for lane in lanes[row]}
     started = time.monotonic()
 
     def announce(activity: str) -> None:
@@ -62,19 +64,26 @@ def _run(rows: list[Row], entrants: list[Entrant], options: argparse.Namespace) 
 
     with ExitStack() as cleanup:
         jobs = {}
-        for entrant in present:
+        for entrant in starters.values():
             announce(f"starting {entrant.title}")
             jobs[entrant.key] = cleanup.enter_context(running(entrant, options.ranks))
         measured = []
         for number, row in enumerate(rows, 1):
             announce(f"row {number} of {len(rows)}: {row.suite} {row.name}")
-            lanes = [lane for entrant in present for lane in row.lanes(entrant)]
-            timings = race(lanes, jobs, rounds, row.turn_seconds * turn_share)
+            timings = race(lanes[row], jobs, rounds, row.turn_seconds * turn_share)
             measured.append(RowResult(row.suite, row.name, timings))
     announce("done")
     versions = {entrant.title: jobs[entrant.key].versions for entrant in present}
     absent = {entrant.title: entrant.missing for entrant in entrants if entrant.missing}
     return Results(describe_machine(), options.ranks, rounds, versions, absent, measured)
+
+
+def _unwind_on_signals() -> None:
+    """Frozen jobs cannot notice that we are gone, so every request to stop acts as Ctrl-C."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # As it is under nohup.
+        signal.signal(signal.SIGHUP, signal.default_int_handler)
 
 
 def main() -> int:
@@ -88,10 +97,10 @@ def main() -> int:
             print(f"{entrant.title} is absent: {entrant.missing}", file=sys.stderr)
     if not rows:
         parser.error("no installed entrant has a row in this selection")
+    if options.json and not options.json.parent.is_dir():
+        parser.error(f"--json: there is no folder {options.json.parent}")
 
-    # Frozen jobs cannot notice that we are gone, so these must unwind just as Ctrl-C does.
-    for stop_signal in (signal.SIGTERM, signal.SIGHUP):
-        signal.signal(stop_signal, signal.default_int_handler)
+    _unwind_on_signals()
     try:
         results = _run(rows, entrants, options)
     except EntrantError as error:

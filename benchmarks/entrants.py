@@ -20,7 +20,6 @@ COMMON_ENVIRONMENT = {
     "FI_TCP_IFACE": "lo",
     "FI_SOCKETS_IFACE": "lo",
     "UCX_NET_DEVICES": "lo",
-    "OMPI_MCA_btl_tcp_if_include": "lo",
     "I_MPI_HYDRA_IFACE": "lo",
     "HYDRA_IFACE": "lo",
     # mpi4py's default, "multiple", makes MPI take locks that one thread does not need.
@@ -42,6 +41,8 @@ class Entrant:
     missing: str | None  # What to install, if it cannot run here.
     trains: bool = False
     environment: Mapping[str, str] = field(default_factory=dict)
+    # The job that takes its training step without communication, if its own job cannot.
+    quiet_twin: "Entrant | None" = None
 
     def commands(self, ranks: int) -> list[list[str]]:
         return [[*start, "-m", "benchmarks.worker", *self.library] for start in self.launch(ranks)]
@@ -56,8 +57,10 @@ def _roundel_run(ranks: int) -> list[list[str]]:
     return [[str(roundel), "run", "-np", str(ranks), sys.executable]]
 
 
-def _process_per_rank(ranks: int) -> list[list[str]]:
-    return [["env", f"RANK={rank}", f"WORLD_SIZE={ranks}", sys.executable] for rank in range(ranks)]
+def _process_per_rank(python: str) -> Launch:
+    return lambda ranks: [
+        ["env", f"RANK={rank}", f"WORLD_SIZE={ranks}", python] for rank in range(ranks)
+    ]
 
 
 def _mpiexec(peer: str, options: str, when_cores_suffice: str = "") -> Launch:
@@ -102,6 +105,7 @@ OPEN_MPI = Entrant(
     # It binds ranks to cores by itself, and yields while waiting when they outnumber the cores.
     _mpiexec("openmpi", "--allow-run-as-root --oversubscribe"),
     _missing_peer("openmpi"),
+    environment={"OMPI_MCA_btl": "self,sm"},
 )
 MPICH = Entrant(
     "mpich",
@@ -119,18 +123,34 @@ INTEL_MPI = Entrant(
     environment={"I_MPI_ROOT": str(peers.environment_of("intelmpi")), "I_MPI_FABRICS": "shm"},
 )
 GLOO = Entrant(
-    "gloo", "Gloo", ("gloo.Gloo",), _process_per_rank, _missing_modules("torch"), trains=True
+    "gloo",
+    "Gloo",
+    ("gloo.Gloo",),
+    _process_per_rank(sys.executable),
+    _missing_modules("torch"),
+    trains=True,
 )
+# An inherited path could put Roundel's `horovod` aliases in the real one's place.
+_ISOLATED = {"PYTHONPATH": "", "PYTHONNOUSERSITE": "1"}
 HOROVOD = Entrant(
     "horovod",
     "Horovod",
     ("horovod_api.HorovodTorchApi", "horovod.torch"),
-    # Unbound, as horovodrun leaves it: each rank has a second, communicating thread.
-    _mpiexec("horovod", _HYDRA_LOCAL),
+    # horovodrun leaves ranks unbound, but then two spinning threads often share a core, and a call
+    # takes many times as long.
+    _mpiexec("horovod", _HYDRA_LOCAL, when_cores_suffice="-bind-to core"),
     _missing_peer("horovod"),
     trains=True,
-    # An inherited path could put Roundel's `horovod` aliases in the real one's place.
-    environment={"PYTHONPATH": "", "PYTHONNOUSERSITE": "1"},
+    environment=_ISOLATED,
+    # Once initialised, Horovod's second thread slows even a step that does not communicate.
+    quiet_twin=Entrant(
+        "horovod-quiet",
+        "Horovod's torch",
+        GLOO.library,
+        _process_per_rank(str(peers.environment_of("horovod") / "bin" / "python")),
+        _missing_peer("horovod"),
+        environment=_ISOLATED,
+    ),
 )
 
 ENTRANTS = [ROUNDEL, ROUNDEL_NUMPY, OPEN_MPI, MPICH, INTEL_MPI, GLOO, HOROVOD]

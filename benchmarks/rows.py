@@ -54,15 +54,19 @@ class TrainingRow:
         if not entrant.trains:
             return []
         title = DDP if entrant is GLOO else entrant.title
-        # Each job has its own baseline, because Horovod's has another torch.
+        # Each entrant has its own baseline, because Horovod runs on another torch.
         alone = f"{title}: no communication"
-        modes = {title: "parallel", alone: "alone"}
-        if entrant is ROUNDEL:
-            modes[f"{title}: barrier only"] = "barrier"
-        return [
-            Lane(lane, entrant, "training.Training", {"model": self.name, "mode": mode}, alone)
-            for lane, mode in modes.items()
+
+        def lane(title: str, job: Entrant, mode: str) -> Lane:
+            return Lane(title, job, "training.Training", {"model": self.name, "mode": mode}, alone)
+
+        lanes = [
+            lane(title, entrant, "parallel"),
+            lane(alone, entrant.quiet_twin or entrant, "alone"),
         ]
+        if entrant is ROUNDEL:
+            lanes.append(lane(f"{title}: barrier only", entrant, "barrier"))
+        return lanes
 
 
 Row = CollectiveRow | TrainingRow

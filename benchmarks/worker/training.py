@@ -10,7 +10,7 @@ from benchmarks.worker.interfaces import TrainingLibrary, WrongResultError
 from benchmarks.worker.models import CLASSES, RECIPES
 
 CHECKED_STEPS = 3
-# As a share of the distance that the reference's weights moved. Rounding gives up to about 0.1%; a
+# As a share of the distance that the reference's weights moved. Rounding gives well under 0.1%; a
 # gradient that is not averaged gives tens of percent.
 TOLERANCE = 0.01
 
