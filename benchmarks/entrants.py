@@ -8,6 +8,8 @@ from dataclasses import dataclass, field
 from importlib.util import find_spec
 from pathlib import Path
 
+import psutil
+
 from benchmarks import peers
 
 COMMON_ENVIRONMENT = {
@@ -49,7 +51,9 @@ class Entrant:
 
 
 def core_count() -> int:
-    return len(os.sched_getaffinity(0))
+    """The cores that we may use, counted as MPI does: without their hardware threads."""
+    allowed = len(os.sched_getaffinity(0))
+    return min(allowed, psutil.cpu_count(logical=False) or allowed)
 
 
 def _roundel_run(ranks: int) -> list[list[str]]:
@@ -63,10 +67,11 @@ def _process_per_rank(python: str) -> Launch:
     ]
 
 
-def _mpiexec(peer: str, options: str, when_cores_suffice: str = "") -> Launch:
+def _mpiexec(peer: str, options: str, when_cores_suffice: str = "", otherwise: str = "") -> Launch:
     def launch(ranks: int) -> list[list[str]]:
         programs = peers.environment_of(peer) / "bin"
-        flags = f"{options} {when_cores_suffice if ranks <= core_count() else ''} -np {ranks}"
+        placement = when_cores_suffice if ranks <= core_count() else otherwise
+        flags = f"{options} {placement} -np {ranks}"
         return [[str(programs / "mpiexec"), *flags.split(), str(programs / "python")]]
 
     return launch
@@ -102,8 +107,8 @@ OPEN_MPI = Entrant(
     "openmpi",
     "Open MPI",
     ("mpi.Mpi",),
-    # It binds ranks to cores by itself, and yields while waiting when they outnumber the cores.
-    _mpiexec("openmpi", "--allow-run-as-root --oversubscribe"),
+    # It binds ranks to cores by itself, but not once it has been told that it may oversubscribe.
+    _mpiexec("openmpi", "--allow-run-as-root", otherwise="--oversubscribe"),
     _missing_peer("openmpi"),
     environment={"OMPI_MCA_btl": "self,sm"},
 )

@@ -22,13 +22,13 @@ def create(path: str, *arguments: Any, **options: Any) -> Any:
 def time_calls(library: Library, workload: Workload, calls: int) -> float:
     seconds = 0.0
     call = workload.call
-    per_batch = workload.calls_per_reset - 1
-    for done in range(0, calls, per_batch):
+    timed_per_batch = workload.calls_per_batch - 1
+    for done in range(0, calls, timed_per_batch):
         workload.reset()
         call()  # Not timed: the other entrants, or the reset, have just emptied the caches.
         library.barrier()
         start = time.perf_counter()
-        for _ in repeat(None, min(per_batch, calls - done)):
+        for _ in repeat(None, min(timed_per_batch, calls - done)):
             call()
         seconds += time.perf_counter() - start
         # Or a rank that finishes early would load the memory bus while the others are timed.

@@ -1,7 +1,6 @@
 """The collectives as workloads: their inputs, and the results that they must give."""
 
 import math
-import sys
 
 import numpy as np
 
@@ -57,10 +56,9 @@ class Collective:
             self._outputs = [library.tensor(np.zeros_like(self._expected))]
             self.call = getattr(library, operation)(tensors[0], self._outputs[0], name)
 
-        self._grows = operation == "allreduce"
-        self.calls_per_reset = (
-            int(2 * HEADROOM_DOUBLINGS / math.log2(library.size)) if self._grows else sys.maxsize
-        )
+        # Only allreduce overflows, but broadcast needs a bound too: an MPI root that may run
+        # thousands of calls ahead floods its receivers' queues, and slows itself many times over.
+        self.calls_per_batch = int(2 * HEADROOM_DOUBLINGS / math.log2(library.size))
 
     def check(self) -> str:
         returned = self.call()
@@ -78,7 +76,7 @@ class Collective:
         return ""  # Exact on every rank, so there is nothing left to compare between them.
 
     def reset(self) -> None:
-        if self._grows:
+        if self._operation == "allreduce":
             for index, view in enumerate(self._views):
                 view[:] = self._inputs[index]
 

@@ -48,7 +48,7 @@ class TrainingLibrary(Library, Protocol):
 
 class Workload(Protocol):
     call: Call
-    calls_per_reset: int  # After this many calls the values may no longer be finite.
+    calls_per_batch: int  # The most calls that may follow one `reset` and barrier.
 
     def check(self) -> str:
         """Raise WrongResultError, or return a digest that must be equal on all ranks."""

@@ -31,7 +31,7 @@ class Training:
     """One step of `model`. `mode` is "parallel", or for comparison "alone" or "barrier"."""
 
     # Few enough that the one batch is not learnt, which would bring slow subnormal gradients.
-    calls_per_reset = 100
+    calls_per_batch = 100
 
     def __init__(self, library: TrainingLibrary, model: str, mode: str) -> None:
         self._library = library
