@@ -5,11 +5,14 @@ from typing import Any
 
 import torch
 
+from roundel.torch.optimizer.hub import Hub
 from roundel.torch.optimizer.reducer import Reducer
 from roundel.torch.optimizer.transfer import start_dense
 
 
-def adasum_step(reducer: Reducer, local_step: Callable[[], Any]) -> Any:
+def adasum_step(reducer: Reducer, hub: Hub, local_step: Callable[[], Any]) -> Any:
+    cohort = reducer.cohorts[0]
+    hub.enrol(cohort)  # A new generation takes over only the cohorts whose gradients it reduces.
     weights = [parameter.detach() for parameter in reducer.parameters if parameter.requires_grad]
     starts = [weight.clone() for weight in weights]
     loss = local_step()
@@ -17,7 +20,7 @@ def adasum_step(reducer: Reducer, local_step: Callable[[], Any]) -> Any:
     # Restored first, so that a failed reduction leaves the ranks with equal weights.
     for weight, start in zip(weights, starts, strict=True):
         weight.copy_(start)
-    combined = start_dense(reducer.cohorts[0].label("adasum"), changes, reducer.policy.method)()
+    combined = start_dense(cohort.label("adasum"), changes, reducer.policy.method)()
     for weight, change in zip(weights, combined, strict=True):
         weight.add_(change)
     return loss

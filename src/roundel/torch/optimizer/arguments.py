@@ -20,7 +20,7 @@ def checked_names(
     pairs = list(named_parameters)
     if not all(isinstance(pair, tuple) and len(pair) == 2 for pair in pairs):
         raise ValueError(
-            "named_parameters must yield (name, parameter) tuples, as model.named_parameters() does."
+            "named_parameters must yield (name, parameter) tuples, like model.named_parameters()."
         )
     repeated = [name for name, count in Counter(name for name, _ in pairs).items() if count > 1]
     if repeated:

@@ -84,9 +84,9 @@ class BackwardPass:
     def _watch_task(self) -> None:
         task = torch._C._current_graph_task_id()
         if task not in self._tasks:
-            callback = functools.partial(self._end_task, task)
+            callback = functools.partial(_untraced(self._end_task), task)
             # If backward raises, autograd drops the callback without calling it.
-            self._tasks[task] = weakref.ref(callback, self._abandon)
+            self._tasks[task] = weakref.ref(callback, _untraced(self._abandon))
             torch.autograd.Variable._execution_engine.queue_callback(callback)
 
     def _end_task(self, task: int) -> None:
@@ -96,7 +96,7 @@ class BackwardPass:
         if enclosing_node is None:
             self._finish()
         else:
-            _once_after(enclosing_node, self._watch_task)
+            _once_after(enclosing_node, _untraced(self._watch_task))
 
     def _finish(self) -> None:
         hubs, accumulated, set_aside = self._hubs, self._accumulated, self._set_aside
@@ -120,6 +120,7 @@ class BackwardPass:
         for cohort, hub in hubs.items():
             if hub is not None:
                 hub.spoil_flights(cohort.slots)
+                hub.after_failure = True
         _drop_local_parts(set_aside)
 
 
@@ -135,7 +136,8 @@ def _may_launch(bucket: Bucket, latest: Tensor, hub: Hub) -> bool:
     # The program's own hooks on `latest` may have yet to run, and expect to find its gradient.
     # A round that this rank answered in mid-pass may have taken some gradients already.
     return (
-        bucket not in hub.flights
+        not hub.after_failure
+        and bucket not in hub.flights
         and len(latest._post_accumulate_grad_hooks or ()) == 1
         and all(slot.dirty for slot in bucket.slots)
     )
@@ -161,6 +163,12 @@ def _once_after(node: Any, action: Callable[[], None]) -> None:
     handles = [node.register_hook(run), *(each.register_prehook(run) for each in successors)]
 
 
+@functools.cache
+def _untraced(method: Callable[..., Any]) -> Callable[..., Any]:
+    """If a compiled function calls `backward`, `torch.compile` would try to trace the hooks too."""
+    return torch.compiler.disable(method)
+
+
 _pass = BackwardPass()
 _slots: weakref.WeakValueDictionary[int, Slot] = weakref.WeakValueDictionary()
 
@@ -175,10 +183,10 @@ def slot_of(parameter: Tensor) -> Slot:
         trainable = parameter.requires_grad
         parameter.requires_grad_(True)
         parameter.register_hook(
-            unserializable_hook(functools.partial(_pass.before_accumulating, slot))
+            unserializable_hook(functools.partial(_untraced(_pass.before_accumulating), slot))
         )
         parameter.register_post_accumulate_grad_hook(
-            functools.partial(_pass.after_accumulating, slot)
+            functools.partial(_untraced(_pass.after_accumulating), slot)
         )
         parameter.requires_grad_(trainable)
     return slot

@@ -31,19 +31,24 @@ class Flight:
         self.bucket = bucket
         self.in_place = in_place
         self.spoiled = False
+        self._originals: list[tuple[Slot, Tensor, int]] = []
         if in_place:
             tensors = [cast(Tensor, slot.take_local()) for slot in bucket.slots]
         else:
-            tensors = [cast(Tensor, slot.gradient).detach().clone() for slot in bucket.slots]
+            tensors = []
+            for slot in bucket.slots:
+                gradient = cast(Tensor, slot.gradient)
+                self._originals.append((slot, gradient, gradient._version))
+                tensors.append(gradient.detach().clone())
         self.wait = start_dense(bucket.name, tensors, bucket.cohort.policy.method)
 
     def mark(self, flags: list[int]) -> None:
         """Enter this flight in its cohort's report."""
-        slots = self.bucket.slots
-        spoiled = self.spoiled or not (
-            self.in_place or all(slot.dirty and slot.unchanged(slot.gradient) for slot in slots)
+        spoiled = self.spoiled or any(
+            slot.gradient is not gradient or gradient._version != version
+            for slot, gradient, version in self._originals
         )
-        for position, slot in zip(self.bucket.positions, slots, strict=True):
+        for position, slot in zip(self.bucket.positions, self.bucket.slots, strict=True):
             if spoiled:
                 flags[position] |= LAUNCHED | SPOILED
             elif self.in_place:

@@ -60,6 +60,9 @@ class Hub:
         self.process_set = process_set
         self.wait_in_backward = wait_in_backward
         self.flights: dict[Bucket, Flight] = {}
+        # Backward has raised since the last round. If it did on a peer too, a bucket launched now
+        # could pair with one that the peer launched before it failed.
+        self.after_failure = False
         self.meetings = 0  # Times that the ranks have all been in `synchronize` or `step`.
         self.uneven_rounds = 0  # Rounds that found the ranks in different places.
         self.saw_edits = True  # In the last of those, this rank had the rest of the step to come.
@@ -103,6 +106,7 @@ class Hub:
         }
         contents = digest([(cohort.key, row) for cohort, row in flags.items()])
         error = None
+        self.after_failure = False
         self._in_round = True
         try:
             ranks_at, (same_report, same_errand, same_fingerprint) = self._open(

@@ -59,8 +59,6 @@ class Reducer:
         slots = [slot_of(parameter) for parameter in parameters]
         cohort = form_cohort(named, slots, group_positions(parameters, groups), self.policy)
         for slot in slots:
-            if not slot.owners:
-                slot.reset()
             if self.policy.method.op == Adasum:
                 slot.owners.clear()  # Gradients stay local, whoever wrapped them before.
             else:

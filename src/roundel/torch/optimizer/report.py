@@ -46,7 +46,9 @@ def history_flag(slot: Slot, reduced: Tensor | None, in_backward: bool) -> int:
 
 
 def is_premature(slot: Slot, local: Tensor) -> bool:
-    return slot.dirty and not slot.unchanged(local) and bool(_values(local).any())
+    """Whether the program has edited what backward left, other than by zeroing it."""
+    edited = slot.dirty and slot.aside is None and not slot.unchanged(local)
+    return edited and bool(_values(local).any())
 
 
 def _values(gradient: Tensor) -> Tensor:
@@ -133,8 +135,8 @@ def _conflict(name: str, union: int, row: np.ndarray) -> MismatchError | None:
         )
     if union & PREMATURE and union & AWAITED:
         return MismatchError(
-            f"Rank {_setter(row, PREMATURE)} edited the gradient of {name!r} before it was reduced, "
-            f"having run fewer than backward_passes_per_step passes, unlike rank "
-            f"{_setter(row, AWAITED)}. Call optimizer.synchronize() on every rank before editing it."
+            f"Rank {_setter(row, PREMATURE)} edited the gradient of {name!r} before it was "
+            "reduced, having run fewer than backward_passes_per_step passes, unlike rank "
+            f"{_setter(row, AWAITED)}. Call optimizer.synchronize() on every rank before editing."
         )
     return None

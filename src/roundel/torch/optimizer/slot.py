@@ -39,10 +39,6 @@ class Slot:
         self.bucket: Bucket | None = None
         self._seen: weakref.ref[Tensor] | None = None
         self._seen_version = 0
-        self.reset()
-
-    def reset(self) -> None:
-        """Forget all history: whatever `p.grad` holds now is this rank's own."""
         self.holds = Holds.LOCAL
         self.dirty = False  # Backward has added to `p.grad`, which holds nothing reduced.
         self.aside: Tensor | None = None  # The reduced part, during backward or a round.

@@ -20,6 +20,8 @@ from roundel.torch.optimizer.cohort import Method, Policy
 from roundel.torch.optimizer.hub import Hub, Place, hub_of
 from roundel.torch.optimizer.reducer import Reducer
 
+Closure = Callable[[], Any]
+
 
 class WrappedOptimizer(Optimizer):
     """The methods of a wrapped optimizer.
@@ -58,13 +60,14 @@ class WrappedOptimizer(Optimizer):
         policy.passes_per_step = checked_passes(passes)
         policy.passes = 0
 
+    @torch._disable_dynamo  # Here and below: `torch.compile` is to trace the plain step alone.
     def synchronize(self) -> None:
         """Wait for all ranks, and reduce whatever gradients have not been reduced yet."""
         if self._combines_updates():
             return
         hub = self._hub()
         if hub is not None:
-            _meet(self._reducer, hub, Place.SYNCHRONIZE)
+            self._reducer.meet(hub, Place.SYNCHRONIZE)
         self._synchronized = True
 
     @contextlib.contextmanager
@@ -80,34 +83,18 @@ class WrappedOptimizer(Optimizer):
         finally:
             self._skipping = outer
 
-    def step(self, closure: Callable[[], Any] | None = None, *args: Any, **kwargs: Any) -> Any:
+    def step(self, closure: Closure | None = None, *args: Any, **kwargs: Any) -> Any:
         """Wait for all ranks, then take the plain optimizer's step on the reduced gradients."""
-        reducer, hub = self._reducer, self._hub()
-        if self._synchronized and not self._skipping:
-            warnings.warn(
-                "optimizer.step() called without optimizer.skip_synchronize() after "
-                "optimizer.synchronize(), so it waits for the other ranks a second time.",
-                stacklevel=2,
-            )
-        _tell_schedulers_of_step(self._original())
-        if hub is not None and not self._combines_updates():
-            self._settle(hub)
-            if closure is not None:
-                closure = functools.partial(self._evaluate, hub, closure)
+        hub, closure = self._before_step(closure)
         if closure is not None or args:
             args = (closure, *args)
-        local_step = functools.partial(self._plain.step, self, *args, **kwargs)
-        if self._combines_updates():
-            return adasum_step(reducer, local_step)
-        loss = local_step()
-        self._synchronized = False
-        if hub is not None:
-            _record_step(reducer)
+        if hub is not None and self._reducer.policy.method.op == Adasum:
+            return adasum_step(self._reducer, hub, lambda: self._plain.step(self, *args, **kwargs))
+        loss = self._plain.step(self, *args, **kwargs)
+        self._after_step(hub)
         return loss
 
-    # Keeps torch from adding its step hooks here too: the plain step runs them, after reduction.
-    step.hooked = True  # type: ignore[attr-defined]
-
+    @torch._disable_dynamo
     def zero_grad(self, *args: Any, **kwargs: Any) -> None:
         """Allowed at any moment."""
         self._plain.zero_grad(self, *args, **kwargs)
@@ -137,26 +124,43 @@ class WrappedOptimizer(Optimizer):
     def _combines_updates(self) -> bool:
         return self._reducer.policy.method.op == Adasum and self._reducer.hub is not None
 
+    @torch._disable_dynamo
+    def _before_step(self, closure: Closure | None) -> tuple[Hub | None, Closure | None]:
+        hub = self._hub()
+        if self._synchronized and not self._skipping:
+            warnings.warn(
+                "optimizer.step() called without optimizer.skip_synchronize() after "
+                "optimizer.synchronize(), so it waits for the other ranks a second time.",
+                stacklevel=1,
+            )
+        _tell_schedulers_of_step(self._original())
+        if hub is None or self._combines_updates():
+            return hub, closure
+        self._settle(hub)
+        return hub, None if closure is None else functools.partial(self._evaluate, hub, closure)
+
+    @torch._disable_dynamo
+    def _after_step(self, hub: Hub | None) -> None:
+        self._synchronized = False
+        if hub is not None:
+            self._reducer.stepped()
+
     def _settle(self, hub: Hub) -> None:
         # A rank that never got to `synchronize` is waiting for its peers' edits, skipped or not.
         if not self._skipping or self._reducer.is_unsettled(hub):
             # GradScaler leaves it to a fused optimizer to unscale, or to skip the step.
             scaling = [getattr(self, name, None) for name in ("found_inf", "grad_scale")]
             scaling = [None if value is None else float(value) for value in scaling]
-            _meet(self._reducer, hub, Place.STEP, scaling)
+            self._reducer.meet(hub, Place.STEP, scaling)
 
-    def _evaluate(self, hub: Hub, closure: Callable[[], Any]) -> Any:
+    @torch._disable_dynamo
+    def _evaluate(self, hub: Hub, closure: Closure) -> Any:
         loss = closure()
         self._settle(hub)
         # LBFGS decides by the loss when to stop, and all ranks must decide alike.
         if not self._skipping or isinstance(self, torch.optim.LBFGS):
             return self._reducer.agree_on_loss(loss)
         return loss
-
-
-# `torch.compile(optimizer.step)` must not trace the bookkeeping.
-_meet = torch._disable_dynamo(Reducer.meet)
-_record_step = torch._disable_dynamo(Reducer.stepped)
 
 
 def _tell_schedulers_of_step(original: Optimizer | None) -> None:
@@ -170,9 +174,15 @@ def _tell_schedulers_of_step(original: Optimizer | None) -> None:
 
 @functools.cache
 def _wrapped_class(plain: type[Optimizer]) -> type[WrappedOptimizer]:
+    @functools.wraps(plain.step)  # GradScaler reads the signature.
+    def step(self: WrappedOptimizer, *args: Any, **kwargs: Any) -> Any:
+        return WrappedOptimizer.step(self, *args, **kwargs)
+
+    # Keeps torch from adding its step hooks here too: the plain step runs them, after reduction.
+    vars(step)["hooked"] = True
     # Clients recognise a wrapped optimizer by "horovod" in the name of its class's module.
-    members = {**vars(WrappedOptimizer), "_plain": plain, "__module__": "horovod.torch.optimizer"}
-    members["__doc__"] = plain.__doc__
+    identity = {"__module__": "horovod.torch.optimizer", "__doc__": plain.__doc__}
+    members = {**vars(WrappedOptimizer), **identity, "_plain": plain, "step": step}
     return type(plain.__name__, (plain,), members)
 
 

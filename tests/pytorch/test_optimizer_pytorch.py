@@ -1,0 +1,419 @@
+"""Ordinary PyTorch, run alike on every rank, gives the result of one process."""
+
+import copy
+import gc
+import io
+import warnings
+
+import pytest
+import torch
+from one_process import NOT_WAITING, SMALL_BUCKETS, batch, check, losses, mlp, sgd, train
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import roundel.torch as hvd
+
+both_modes = pytest.mark.parametrize(
+    "environment", [SMALL_BUCKETS, NOT_WAITING], ids=["waiting", "not-waiting"]
+)
+both_ops = pytest.mark.parametrize("op", [hvd.Average, hvd.Sum], ids=["average", "sum"])
+
+ZEROING = {
+    "optimizer": lambda model, optimizer: optimizer.zero_grad(),
+    "optimizer-in-place": lambda model, optimizer: optimizer.zero_grad(set_to_none=False),
+    "model": lambda model, optimizer: model.zero_grad(),
+    "model-in-place": lambda model, optimizer: model.zero_grad(set_to_none=False),
+    "never": lambda model, optimizer: None,
+}
+
+
+def gan(world, zeroing):
+    generator, critic = mlp(1, (4, 8, 4)), mlp(2)
+    generator_optimizer = world.wrap(sgd(generator.parameters()))
+    critic_optimizer = world.wrap(sgd(critic.parameters()))
+    for step in range(3):
+        ZEROING[zeroing](critic, critic_optimizer)
+        world.backward(losses(critic, step, 0))
+        world.backward(losses(lambda noise: -critic(generator(noise).detach()), step, 1))
+        critic_optimizer.step()
+        ZEROING[zeroing](generator, generator_optimizer)
+        world.backward(losses(nn.Sequential(generator, critic), step, 2))
+        generator_optimizer.step()
+    return generator, critic
+
+
+@both_modes
+@pytest.mark.parametrize("zeroing", ZEROING)
+def test_gan(job, zeroing, environment):
+    check(job(2), gan, environment=environment, zeroing=zeroing)
+
+
+def accumulation(world, declared, actual, op, zeroing):
+    model = mlp()
+    optimizer = world.wrap(sgd(model.parameters()), op=op, backward_passes_per_step=declared)
+    for step in range(3):
+        world.backward(losses(model, step, -1))
+        ZEROING[zeroing](model, optimizer)
+        for number in range(actual):
+            world.backward(losses(model, step, number))
+        optimizer.step()
+    return model
+
+
+@both_modes
+@both_ops
+@pytest.mark.parametrize(("declared", "actual"), [(1, 3), (2, 2), (2, 5), (4, 2)])
+def test_any_number_of_passes_after_any_zeroing(job, declared, actual, op, environment):
+    for zeroing in ZEROING:
+        options = {"declared": declared, "actual": actual, "op": op, "zeroing": zeroing}
+        check(job(3), accumulation, environment=environment, **options)
+
+
+def clipping(world, idiom, op, passes):
+    model = mlp()
+    optimizer = world.wrap(sgd(model.parameters()), op=op, backward_passes_per_step=passes)
+    for step in range(3):
+        optimizer.zero_grad()
+        for number in range(passes):
+            world.backward(losses(model, step, number))
+        if idiom == "synchronize":
+            world.synchronize(optimizer)
+            nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+            with world.skip_synchronize(optimizer):
+                optimizer.step()
+            continue
+        if idiom == "plain":
+            nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+        for parameter in model.parameters() if idiom == "assign" else ():
+            parameter.grad = parameter.grad.clamp(-0.05, 0.05)
+        optimizer.step()
+    return model
+
+
+@both_ops
+@pytest.mark.parametrize("passes", [1, 2])
+@pytest.mark.parametrize("idiom", ["plain", "synchronize", "assign"])
+def test_clipping(job, idiom, op, passes):
+    check(job(2), clipping, idiom=idiom, op=op, passes=passes)
+
+
+def test_clipping_after_synchronize_when_backward_does_not_wait(job):
+    check(job(2), clipping, environment=NOT_WAITING, idiom="synchronize", op=hvd.Sum, passes=2)
+
+
+def overflow_on_one_rank(world, fused):
+    model = mlp(dtype=torch.float32)
+    optimizer = world.wrap(torch.optim.Adam(model.parameters(), lr=0.01, fused=fused), model)
+    scaler = torch.amp.GradScaler("cpu", init_scale=1024.0)
+
+    def loss_of(rank):
+        with torch.autocast("cpu", torch.bfloat16, cache_enabled=False):
+            loss = losses(model, step, dtype=torch.float32)(rank)
+        return scaler.scale(loss * (1e38 if (step, rank) == (1, 1) else 1))
+
+    for step in range(4):  # noqa: B007 (read by loss_of)
+        optimizer.zero_grad()
+        world.backward(loss_of)
+        scaler.step(optimizer)
+        scaler.update()
+    assert scaler.get_scale() == 512
+    assert optimizer.state[model[0].weight]["step"] == 3
+    return model
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_grad_scaler_skips_the_step_on_every_rank(job, fused):
+    check(job(2), overflow_on_one_rank, 1e-5, fused=fused)
+
+
+def closures(world, kind, op):
+    model = mlp()
+    parameters = model.parameters()
+    if kind == "lbfgs":
+        plain = torch.optim.LBFGS(parameters, max_iter=4, line_search_fn="strong_wolfe")
+    else:
+        plain = sgd(parameters)
+    optimizer = world.wrap(plain, op=op)
+
+    def closure():
+        optimizer.zero_grad()
+        return world.backward(losses(model, 0))
+
+    return model, [optimizer.step(closure), optimizer.step(closure=closure)]
+
+
+@both_modes
+@both_ops
+@pytest.mark.parametrize("kind", ["sgd", "lbfgs"])
+def test_closures_give_the_combined_gradient_and_loss(job, kind, op, environment):
+    check(job(3), closures, 1e-8, environment, kind=kind, op=op)
+
+
+def scheduled(world, before):
+    model = mlp()
+    plain = sgd(model.parameters())
+    scheduler = torch.optim.lr_scheduler.StepLR(plain, 1, 0.5) if before else None
+    optimizer = world.wrap(plain)
+    scheduler = scheduler or torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        for step in range(4):
+            train(world, model, optimizer, [step])
+            scheduler.step()
+            optimizer.load_state_dict(optimizer.state_dict())
+    return model
+
+
+@pytest.mark.parametrize("before", [True, False])
+def test_scheduler_before_or_after_wrapping(job, before):
+    check(job(2), scheduled, before=before)
+
+
+def resumed(world):
+    model = mlp()
+    plain = torch.optim.AdamW(model.parameters(), lr=0.01)
+    losses(model, 9)(0).backward()
+    plain.step()
+    optimizer = world.wrap(plain, model)
+    train(world, model, optimizer)
+    file = io.BytesIO()
+    torch.save((model, optimizer.state_dict()), file)
+    file.seek(0)
+    model, saved = torch.load(file, weights_only=False)
+    optimizer = world.wrap(torch.optim.AdamW(model.parameters()), model)
+    optimizer.load_state_dict(saved)
+    return train(world, model, optimizer)
+
+
+def test_existing_and_loaded_state(job):
+    check(job(2), resumed)
+
+
+def changing_parameters(world, directly):
+    model = mlp()
+    model[0].requires_grad_(False)
+    optimizer = world.wrap(sgd([*model[0].parameters(), *model[2].parameters()]), model)
+    train(world, model, optimizer)
+    model.zero_grad()
+    if directly:
+        optimizer.param_groups[0]["params"].extend(model[4].parameters())
+    else:
+        optimizer.add_param_group({"params": model[4].parameters(), "lr": 0.03})
+    train(world, model, optimizer)
+    model[0].requires_grad_(True)
+    model[2].requires_grad_(False)
+    for step in range(2):
+        optimizer.zero_grad()
+        world.backward(losses(model, step))
+        nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+        optimizer.step()
+    return model
+
+
+@pytest.mark.parametrize("directly", [False, True])
+def test_adding_freezing_and_unfreezing(job, directly):
+    check(job(2), changing_parameters, environment=SMALL_BUCKETS, directly=directly)
+
+
+def checkpointed(world, reentrant, op, passes):
+    """One block serves three times, so reentrant backward accumulates its gradient thrice."""
+    model = mlp(widths=(4, 8, 8, 8, 2))
+    model[4].weight = model[2].weight
+    optimizer = world.wrap(sgd(model.parameters()), model, op=op, backward_passes_per_step=passes)
+
+    def block(hidden):
+        return checkpoint(model[2:6], hidden, use_reentrant=reentrant)
+
+    def forward(inputs):
+        hidden = checkpoint(lambda x: block(block(x)), model[:2](inputs), use_reentrant=reentrant)
+        return checkpoint(model[6], block(hidden), use_reentrant=reentrant)
+
+    for step in range(2):
+        optimizer.zero_grad()
+        for number in range(2):
+            world.backward(losses(forward, step, number))
+        nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+        optimizer.step()
+    return model
+
+
+@both_ops
+@pytest.mark.parametrize("passes", [1, 2])
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_checkpointing_with_tied_weights(job, reentrant, op, passes):
+    options = {"reentrant": reentrant, "op": op, "passes": passes}
+    check(job(2), checkpointed, environment=SMALL_BUCKETS, **options)
+
+
+def compiled(world, backend, whole_step):
+    model = mlp()
+    optimizer = world.wrap(torch.optim.Adam(model.parameters(), lr=0.01), model)
+    if not world.distributed:
+        return train(world, model, optimizer)
+    if not whole_step:
+        return train(world, torch.compile(model, backend=backend), optimizer)
+    traced = set()
+
+    def note_files(graph, _inputs):
+        traced.update(node.meta.get("stack_trace", "") for node in graph.graph.nodes)
+        return graph
+
+    @torch.compile(backend=note_files)
+    def take_step(inputs):
+        optimizer.zero_grad()
+        (model(inputs) - 1).square().mean().backward()
+        optimizer.step()
+
+    for step in range(3):
+        take_step(batch(hvd.rank(), step))
+    assert traced
+    assert not [
+        trace for trace in traced if "roundel/torch/optimizer" in trace and "optim/" not in trace
+    ]
+    return model
+
+
+@pytest.mark.parametrize(
+    ("backend", "whole_step"), [("aot_eager", False), ("inductor", False), (None, True)]
+)
+def test_torch_compile(job, backend, whole_step):
+    check(job(2), compiled, 1e-6, backend=backend, whole_step=whole_step)
+
+
+def assigned_gradients(world, op, in_place):
+    model = mlp()
+    offset = nn.Parameter(torch.zeros(5, dtype=torch.float64))  # Its gradient is an expanded view.
+    parameters = [*model.parameters(), offset]
+    optimizer = world.wrap(sgd(parameters), op=op)
+    for step in range(3):
+        loss = world.loss(lambda rank: losses(model, step)(rank) + offset.sum() * rank)  # noqa: B023
+        for parameter, gradient in zip(
+            parameters, torch.autograd.grad(loss, parameters), strict=True
+        ):
+            if in_place and step:
+                parameter.grad.copy_(gradient)
+            else:
+                parameter.grad = gradient.clone() if in_place else gradient
+        optimizer.step()
+    return parameters
+
+
+@both_ops
+@pytest.mark.parametrize("in_place", [False, True])
+def test_gradients_that_the_program_assigns(job, op, in_place):
+    check(job(2), assigned_gradients, op=op, in_place=in_place)
+
+
+def rank_dependent_edit(world, through_data):
+    model = mlp()
+    optimizer = world.wrap(sgd(model.parameters()))
+    for step in range(3):
+        optimizer.zero_grad()
+        world.backward(losses(model, step))
+        noise = sum(world.ranks) / len(world.ranks)
+        for parameter in model.parameters() if through_data else [model[2].weight]:
+            (parameter.grad.data if through_data else parameter.grad).add_(noise)
+        optimizer.step()
+    return model
+
+
+@pytest.mark.parametrize("through_data", [False, True])
+def test_edits_that_differ_by_rank_are_averaged(job, through_data):
+    check(job(3), rank_dependent_edit, through_data=through_data)
+
+
+def aliased_gradients(world):
+    """Autograd hands both parameters views of one buffer."""
+    first, second = (nn.Parameter(torch.ones(12, dtype=torch.float64)) for _ in range(2))
+    optimizer = world.wrap(torch.optim.SGD([first, second], lr=0.1), op=hvd.Sum, groups=2)
+    train(world, lambda x: x * (first.view(3, 4) + second.view(3, 4)), optimizer)
+    return first, second
+
+
+def test_gradients_that_share_memory(job):
+    check(job(2), aliased_gradients)
+
+
+def own_hooks(world):
+    model = mlp()
+    optimizer = world.wrap(sgd(model.parameters()))
+
+    def halve(parameter):
+        parameter.grad.mul_(0.5)
+
+    for parameter in model.parameters():
+        parameter.register_post_accumulate_grad_hook(halve)
+    return train(world, model, optimizer)
+
+
+def test_the_programs_own_hooks_find_their_gradients(job):
+    check(job(2), own_hooks, environment=SMALL_BUCKETS)
+
+
+def failed_backward(world):
+    model = mlp()
+    optimizer = world.wrap(sgd(model.parameters()))
+    for step in range(2):
+        # Ranks fail at different depths, so they have launched different buckets.
+        split = 2 if world.ranks == [0] else 4
+        hidden = model[:split](batch(step))
+        hidden.register_hook(lambda _: 1 / 0)
+        with pytest.raises(ZeroDivisionError):
+            model[split:](hidden).sum().backward()
+        model.zero_grad()
+        world.backward(losses(model, step))
+        nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+        optimizer.step()
+    return model
+
+
+def test_training_goes_on_after_backward_raised(job):
+    check(job(2), failed_backward, environment=SMALL_BUCKETS)
+
+
+def shared_parameters(world):
+    model = mlp()
+    first = world.wrap(sgd(model.parameters()), model, op=hvd.Sum)
+    train(world, model, first, range(1))
+    first = world.wrap(first, model, op=hvd.Sum)
+    second = world.wrap(torch.optim.Adam(model[2:].parameters()), op=hvd.Sum)
+    for step in range(2):
+        model.zero_grad()
+        world.backward(losses(model, step))
+        first.step()
+        second.step()
+    del second
+    return train(world, model, first, range(1))
+
+
+def test_parameters_wrapped_twice_are_reduced_once(job):
+    check(job(2), shared_parameters, environment=SMALL_BUCKETS)
+
+
+def collected_at_different_times(world):
+    model = mlp()
+    holder = [world.wrap(sgd(model.parameters()), model)]
+    train(world, model, holder[0])
+    if world.ranks == [0]:
+        holder.clear()
+        gc.collect()
+    return train(world, model, world.wrap(sgd(model[4].parameters())))
+
+
+def test_an_optimizer_that_only_some_ranks_have_collected(job):
+    check(job(2), collected_at_different_times, environment=SMALL_BUCKETS)
+
+
+def copied(world):
+    model = mlp()
+    optimizer = world.wrap(sgd(model.parameters()))
+    train(world, model, optimizer)
+    model, optimizer = copy.deepcopy((model, optimizer))
+    if world.distributed:
+        with pytest.raises(RuntimeError, match="copy of a DistributedOptimizer"):
+            optimizer.step()
+    return train(world, model, world.wrap(optimizer))
+
+
+def test_a_copy_must_be_wrapped_again(job):
+    check(job(2), copied)
