@@ -1,0 +1,60 @@
+cmake_minimum_required(VERSION 3.18...3.30)
+project(roundel LANGUAGES CXX)
+
+option(ROUNDEL_PYTHON "Build the Python module" ON)
+option(ROUNDEL_TESTS "Build the core's own tests" OFF)
+option(ROUNDEL_WERROR "Treat warnings as errors" OFF)
+
+if(NOT CMAKE_SYSTEM_NAME STREQUAL "Linux")
+  message(FATAL_ERROR "Roundel runs on Linux only, and this is ${CMAKE_SYSTEM_NAME}.")
+endif()
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+find_package(Threads REQUIRED)
+
+add_library(options INTERFACE)
+target_include_directories(options INTERFACE core)
+# A fused multiply-add rounds differently, and all SIMD variants must give the same bits.
+target_compile_options(options INTERFACE -ffp-contract=off -Wall -Wextra
+                       $<$<BOOL:${ROUNDEL_WERROR}>:-Werror>)
+
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS
+     core/base/*.cc core/backends/*.cc core/collectives/*.cc core/engine/*.cc)
+add_library(core STATIC ${sources} core/kernels/kernels.cc core/kernels/scalar.cc)
+target_link_libraries(core PUBLIC options Threads::Threads)
+
+function(add_simd_variant name symbol)
+  add_library(simd_${name} OBJECT core/kernels/simd.cc)
+  target_link_libraries(simd_${name} PRIVATE options)
+  target_compile_definitions(simd_${name} PRIVATE
+                             ROUNDEL_VARIANT=${symbol} ROUNDEL_VARIANT_NAME="${name}")
+  target_compile_options(simd_${name} PRIVATE ${ARGN})
+  target_sources(core PRIVATE $<TARGET_OBJECTS:simd_${name}>)
+endfunction()
+
+add_simd_variant(portable kPortable)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  add_simd_variant(avx2 kAvx2 -mavx2 -mf16c)
+  add_simd_variant(avx512 kAvx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mf16c)
+endif()
+
+if(ROUNDEL_PYTHON)
+  find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module
+               ${SKBUILD_SABI_COMPONENT})
+  find_package(nanobind CONFIG REQUIRED)
+  file(GLOB bindings CONFIGURE_DEPENDS core/python/*.cc)
+  nanobind_add_module(_core STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS ${bindings})
+  target_link_libraries(_core PRIVATE core)
+  install(TARGETS _core LIBRARY DESTINATION roundel)
+endif()
+
+if(ROUNDEL_TESTS)
+  file(GLOB tests CONFIGURE_DEPENDS core/tests/*.cc)
+  add_executable(core_tests ${tests})
+  target_link_libraries(core_tests PRIVATE core)
+endif()

@@ -1,0 +1,59 @@
+#include "backends/shm/direct_reads.h"
+
+#include <algorithm>
+#include <cerrno>
+
+#include "base/spin.h"
+
+namespace roundel::shm {
+
+DirectReads::DirectReads(const Peers& peers, SingleCopy setting, std::vector<int> pids,
+                         int launcher_pid)
+    : peers_(peers), setting_(setting), pids_(std::move(pids)), proven_(pids_.size()) {
+  if (setting != SingleCopy::Off && launcher_pid != 0) sys::allow_reads_from(launcher_pid);
+  Seat& mine = peers.mine();
+  mine.token_address = reinterpret_cast<uintptr_t>(&mine.token);
+  mine.token = Clock::now().time_since_epoch().count();
+  proven_[peers.rank()] = true;
+}
+
+bool DirectReads::reaches(const Group& group) {
+  return setting_ != SingleCopy::Off &&
+         std::ranges::all_of(group.ranks, [&](int rank) { return proven_[rank] || probe(rank); });
+}
+
+bool DirectReads::probe(int rank) {
+  // A known value, because in another PID namespace the number may name a stranger.
+  const Seat& peer = peers_.seat(rank);
+  uint64_t token = 0;
+  int code = sys::read_process(pids_[rank], peer.token_address,
+                               reinterpret_cast<std::byte*>(&token), sizeof token);
+  if (code == 0 && token != peer.token) code = ESRCH;
+  proven_[rank] = code == 0;
+  if (code == 0) return true;
+
+  const std::string problem = concat("rank ", peers_.rank(), " cannot read the memory of rank ",
+                                     rank, " (process_vm_readv: ", sys::describe_errno(code), ")");
+  if (setting_ == SingleCopy::On) {
+    throw Error(ErrorKind::Internal, problem,
+                ". Grant CAP_SYS_PTRACE, or set ROUNDEL_SINGLE_COPY to auto or off.");
+  }
+  sys::print_line(concat("roundel: ", problem,
+                         ", so large gathers and broadcasts take a second copy. Grant "
+                         "CAP_SYS_PTRACE, or set ROUNDEL_SINGLE_COPY=off to silence this."));
+  setting_ = SingleCopy::Off;
+  return false;
+}
+
+void DirectReads::read(int rank, uintptr_t from, std::byte* to, size_t bytes) const {
+  const int code = sys::read_process(pids_[rank], from, to, bytes);
+  // A peer that has given up may have freed or changed what was just read.
+  if (!peers_.running(rank)) throw peers_.first_cause();
+  if (code == ESRCH) throw lost(rank);
+  if (code != 0) {
+    throw Error(ErrorKind::Internal, "rank ", peers_.rank(), " could not read a tensor of rank ",
+                rank, " (", sys::describe_errno(code), "). Try ROUNDEL_SINGLE_COPY=off.");
+  }
+}
+
+}  // namespace roundel::shm

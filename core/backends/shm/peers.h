@@ -1,0 +1,57 @@
+#pragma once
+
+#include <mutex>
+
+#include "backends/shm/segment.h"
+
+namespace roundel::shm {
+
+inline Error lost(int rank) {
+  return Error(ErrorKind::PeerLost, "rank ", rank,
+               " died: its process ended without calling shutdown(). Its own output, or the "
+               "kernel's log if it ran out of memory, has the reason.");
+}
+
+// The control channel of one host: who is running, why the job failed, and waking sleepers.
+// It is apart from the data path, and any thread may use it.
+class Peers {
+ public:
+  Peers(const Segment& segment, int rank) : segment_(segment), rank_(rank) {}
+
+  int rank() const { return rank_; }
+  int size() const { return segment_.ranks(); }
+  Seat& seat(int rank) const { return segment_.seat(rank); }
+  Seat& mine() const { return seat(rank_); }
+  bool running(int rank) const { return seat(rank).status.load() == Status::Running; }
+
+  // Marks `rank` as one that nobody should wait for, records `cause` unless there is an earlier
+  // one, and wakes every thread of every rank.
+  void report_failed(int rank, const Error& cause);
+  bool job_failed() const { return segment_.commons().first_cause.load() != 0; }
+  Error first_cause() const;
+
+  // To sleep without missing a ring: take a ticket, then check the condition, then sleep.
+  uint32_t ticket(Bell bell) const { return word(rank_, bell).load(); }
+  void sleep(Bell bell, uint32_t ticket, sys::Duration timeout) const {
+    sys::sleep_on(word(rank_, bell), ticket, timeout);
+  }
+  void ring(int rank, Bell bell) const;
+
+  // Pairs with `tell_of_match`: both write and then read in sequentially consistent order, so
+  // either the teller sees the interest, or its owner sees the new record in the log.
+  void show_interest(Interest interest) const {
+    if (mine().interest.load() != interest) mine().interest.store(interest);
+  }
+  void tell_of_match(int rank, bool needs_transfer) const;
+
+ private:
+  std::atomic<uint32_t>& word(int rank, Bell bell) const {
+    return seat(rank).bells[static_cast<size_t>(bell)];
+  }
+
+  const Segment& segment_;
+  int rank_;
+  std::once_flag cause_written_;
+};
+
+}  // namespace roundel::shm

@@ -1,0 +1,55 @@
+#pragma once
+
+#include <vector>
+
+#include "backends/backend.h"
+#include "backends/shm/direct_reads.h"
+#include "backends/shm/lockstep.h"
+
+namespace roundel::shm {
+
+// Moves data through each rank's staging area in chunks that stay in cache. A rank writes only
+// its own area, and round k uses half k % 2 of it: a member that has passed step k knows that
+// all have finished reading round k - 1, so one step a round is enough.
+class ShmBackend final : public Backend {
+ public:
+  ShmBackend(const Peers& peers, const Kernels& kernels, Lockstep& lockstep, DirectReads& direct,
+             bool crowded);
+
+  void allreduce(const Group& group, const Reduction& reduction, std::span<const int> joined,
+                 const Stream& in, const Stream& out, size_t bytes) override;
+  void reduce_scatter(const Group& group, const Reduction& reduction, const Stream& in,
+                      const Stream& out, const Bounds& bounds) override;
+  void allgather(const Group& group, const Stream& in, const Stream& out,
+                 const Bounds& bounds) override;
+  void alltoall(const Group& group, const Stream& in, const Stream& out,
+                std::span<const Bounds> sends) override;
+
+ private:
+  struct Range {
+    size_t offset, bytes;
+  };
+  // What this member takes from another's input, and where in its output that goes.
+  struct Pull {
+    Range from;
+    size_t to;
+  };
+  class Slots;
+
+  Slots slots_for(const Group& group, int count) const;
+  void stage_shares(const Slots& slots, size_t round, const Stream& in, const Bounds& bounds) const;
+  void reduce_share(const Slots& slots, size_t round, const Reduction& reduction,
+                    std::span<const int> joined, const Stream& in, Range from, const Stream& out,
+                    size_t to, std::byte* copy);
+  bool pull_directly(const Group& group, const Stream& in, const Stream& out,
+                     std::span<const Pull> pulls, size_t longest);
+
+  const Peers& peers_;
+  const Kernels& kernels_;
+  Lockstep& lockstep_;
+  DirectReads& direct_;
+  bool crowded_;
+  std::vector<const std::byte*> sources_;
+};
+
+}  // namespace roundel::shm

@@ -1,0 +1,50 @@
+#pragma once
+
+#include <cstddef>
+#include <vector>
+
+#include "base/view.h"
+#include "kernels/kernels.h"
+
+namespace roundel {
+
+// Several tensors seen as one run of bytes, in row-major order and in the type that travels.
+// Back ends copy straight between a stream and their own chunks, so fusion, strides and
+// compression need no buffer. Offsets and lengths must fall on element boundaries.
+class Stream {
+ public:
+  explicit Stream(const Kernels& kernels) : kernels_(&kernels) {}
+  Stream(const Kernels& kernels, void* data, size_t bytes);
+
+  // `view` must outlive the stream. `as_stored` takes a dense view in the order of its memory.
+  void append(const View& view, DType wire, bool as_stored = false);
+  void clear();
+
+  size_t size() const { return size_; }
+  // The address of a range that needs neither gathering nor converting; otherwise null.
+  std::byte* direct(size_t offset, size_t bytes) const;
+  void read(size_t offset, size_t bytes, std::byte* to) const;
+  void write(size_t offset, size_t bytes, const std::byte* from) const;
+  // Writes a range of `from` to `offset`.
+  void copy(size_t offset, const Stream& from, size_t from_offset, size_t bytes) const;
+
+ private:
+  struct Part {
+    size_t begin, end;
+    std::byte* data;
+    const View* strided;  // Null when the elements follow each other from `data` on.
+    DType stored, wire;
+
+    bool plain() const { return strided == nullptr && stored == wire; }
+  };
+
+  const Part* part_at(size_t offset) const;
+  template <class Visit>
+  void for_each_piece(size_t offset, size_t bytes, Visit visit) const;
+
+  const Kernels* kernels_;
+  std::vector<Part> parts_;
+  size_t size_ = 0;
+};
+
+}  // namespace roundel

@@ -1,0 +1,159 @@
+#include "base/system.h"
+
+#include <fcntl.h>
+#include <linux/futex.h>
+#include <poll.h>
+#include <pthread.h>
+#include <sys/eventfd.h>
+#include <sys/mman.h>
+#include <sys/prctl.h>
+#include <sys/resource.h>
+#include <sys/syscall.h>
+#include <sys/uio.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <climits>
+#include <csignal>
+#include <system_error>
+
+#include "base/error.h"
+
+namespace roundel::sys {
+namespace {
+
+[[noreturn]] void fail(const std::string& attempt, int code) {
+  throw Error(ErrorKind::Internal, "could not ", attempt, ": ", describe_errno(code));
+}
+
+int checked(int fd) {
+  if (fd < 0) fail("open a descriptor (see `ulimit -n`)", errno);
+  return fd;
+}
+
+timespec to_timespec(Duration duration) {
+  const auto seconds = std::chrono::duration_cast<std::chrono::seconds>(duration);
+  return {.tv_sec = seconds.count(), .tv_nsec = (duration - seconds).count()};
+}
+
+std::byte* map(size_t bytes, int flags, int fd, int advice) {
+  void* address = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, flags, fd, 0);
+  if (address == MAP_FAILED) {
+    const int code = errno;
+    fail(concat("map ", bytes, " bytes of memory"), code);
+  }
+  madvise(address, bytes, advice);
+  return static_cast<std::byte*>(address);
+}
+
+}  // namespace
+
+Descriptor Descriptor::copy_of(int fd) {
+  return Descriptor(checked(fcntl(fd, F_DUPFD_CLOEXEC, 3)));
+}
+
+Descriptor Descriptor::flag() { return Descriptor(checked(eventfd(0, EFD_CLOEXEC))); }
+
+void Descriptor::raise() const { eventfd_write(fd_, 1); }
+
+void Descriptor::close() {
+  if (fd_ >= 0) ::close(std::exchange(fd_, -1));
+}
+
+std::vector<size_t> wait_readable(std::span<const Descriptor> descriptors, Duration timeout) {
+  std::vector<pollfd> polled;
+  for (const Descriptor& descriptor : descriptors) {
+    polled.push_back({.fd = descriptor.get(), .events = POLLIN, .revents = 0});
+  }
+  const timespec limit = to_timespec(timeout);
+  ppoll(polled.data(), polled.size(), &limit, nullptr);
+  std::vector<size_t> readable;
+  for (size_t i = 0; i < polled.size(); ++i) {
+    if ((polled[i].revents & (POLLIN | POLLHUP)) != 0) readable.push_back(i);
+  }
+  return readable;
+}
+
+std::byte* map_shared(int fd, size_t bytes) {
+  int code = EINTR;
+  while (code == EINTR) code = posix_fallocate(fd, 0, static_cast<off_t>(bytes));
+  if (code != 0) fail(concat("reserve ", bytes >> 20, " MiB of shared memory"), code);
+  return map(bytes, MAP_SHARED, fd, MADV_DONTFORK);
+}
+
+std::byte* map_private(size_t bytes) {
+  return map(bytes, MAP_PRIVATE | MAP_ANONYMOUS, -1, MADV_HUGEPAGE);
+}
+
+void unmap(std::byte* address, size_t bytes) { munmap(address, bytes); }
+
+void sleep_on(const std::atomic<uint32_t>& word, uint32_t seen, Duration timeout) {
+  const timespec limit = to_timespec(timeout);
+  syscall(SYS_futex, &word, FUTEX_WAIT, seen, timeout == kForever ? nullptr : &limit, nullptr, 0);
+}
+
+void wake_all(const std::atomic<uint32_t>& word) {
+  syscall(SYS_futex, &word, FUTEX_WAKE, INT_MAX, nullptr, nullptr, 0);
+}
+
+int read_process(int pid, uintptr_t from, std::byte* to, size_t bytes) {
+  while (bytes > 0) {  // One call moves at most 2 GiB.
+    const iovec local{.iov_base = to, .iov_len = bytes};
+    // NOLINTNEXTLINE(performance-no-int-to-ptr): an address in the other process
+    const iovec remote{.iov_base = reinterpret_cast<void*>(from), .iov_len = bytes};
+    const ssize_t moved = process_vm_readv(pid, &local, 1, &remote, 1, 0);
+    if (moved <= 0) return moved < 0 ? errno : EFAULT;
+    from += moved;
+    to += moved;
+    bytes -= moved;
+  }
+  return 0;
+}
+
+void allow_reads_from(int ancestor) { prctl(PR_SET_PTRACER, ancestor, 0, 0, 0); }
+
+std::thread start_thread(const char* name, std::function<void()> body) {
+  struct SignalsBlocked {
+    sigset_t before{};
+    SignalsBlocked() {
+      sigset_t all;
+      sigfillset(&all);
+      pthread_sigmask(SIG_SETMASK, &all, &before);
+    }
+    ~SignalsBlocked() { pthread_sigmask(SIG_SETMASK, &before, nullptr); }
+  };
+  const SignalsBlocked inherited_by_the_thread;
+  return std::thread([name, body = std::move(body)] {
+    prctl(PR_SET_NAME, name, 0, 0, 0);
+    body();
+  });
+}
+
+void prefer_short_turns() {
+  // From Linux 6.12 a shorter time slice lets a waking thread pre-empt; older kernels ignore it.
+  if (sched_getscheduler(0) != SCHED_OTHER) return;
+  struct {
+    uint32_t size, policy;
+    uint64_t flags;
+    int32_t nice;
+    uint32_t priority;
+    uint64_t slice_ns, deadline, period;
+  } attributes{};
+  attributes.size = sizeof attributes;
+  attributes.nice = getpriority(PRIO_PROCESS, 0);
+  attributes.slice_ns = 300'000;
+  syscall(SYS_sched_setattr, 0, &attributes, 0);
+}
+
+void print_line(const std::string& text) {
+  const std::string line = text + "\n";
+  for (size_t done = 0; done < line.size();) {
+    const ssize_t written = write(STDERR_FILENO, line.data() + done, line.size() - done);
+    if (written <= 0) return;
+    done += written;
+  }
+}
+
+std::string describe_errno(int code) { return std::generic_category().message(code); }
+
+}  // namespace roundel::sys

@@ -1,0 +1,73 @@
+// Every system call of the core is made in system.cc, so that a port starts there.
+#pragma once
+
+#include <atomic>
+#include <chrono>
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <span>
+#include <string>
+#include <thread>
+#include <utility>
+#include <vector>
+
+namespace roundel::sys {
+
+using Duration = std::chrono::nanoseconds;
+inline constexpr Duration kForever = Duration::max();
+
+class Descriptor {
+ public:
+  explicit Descriptor(int owned) : fd_(owned) {}
+  Descriptor(Descriptor&& other) noexcept : fd_(std::exchange(other.fd_, -1)) {}
+  ~Descriptor() { close(); }
+
+  static Descriptor copy_of(int fd);
+  // A descriptor that becomes readable once `raise` has been called on it.
+  static Descriptor flag();
+
+  void raise() const;
+  void close();
+  int get() const { return fd_; }
+
+ private:
+  int fd_;
+};
+
+// The indices of the descriptors that are readable or hung up. Closed ones are passed over.
+std::vector<size_t> wait_readable(std::span<const Descriptor> descriptors, Duration timeout);
+
+// Sizes the file, reserves its pages so that no later touch can fail, and maps it. Forked
+// children do not inherit the mapping.
+std::byte* map_shared(int fd, size_t bytes);
+// Private memory, on huge pages where the system has them.
+std::byte* map_private(size_t bytes);
+void unmap(std::byte* address, size_t bytes);
+
+// Sleeps while `word` holds `seen`, across processes. May return early.
+void sleep_on(const std::atomic<uint32_t>& word, uint32_t seen, Duration timeout);
+void wake_all(const std::atomic<uint32_t>& word);
+
+// Copies from another process. Returns 0 or an errno value.
+int read_process(int pid, uintptr_t from, std::byte* to, size_t bytes);
+// Where Yama restricts such reads, lets the descendants of `ancestor` read this process.
+void allow_reads_from(int ancestor);
+
+// The thread takes no signals, so that Ctrl-C reaches the one that can act on it.
+std::thread start_thread(const char* name, std::function<void()> body);
+// Asks that the calling thread, once woken, run ahead of threads that are busy computing.
+void prefer_short_turns();
+
+void print_line(const std::string& text);
+std::string describe_errno(int code);
+
+inline void relax() {
+#ifdef __x86_64__
+  __builtin_ia32_pause();
+#elif defined(__aarch64__)
+  asm volatile("yield");
+#endif
+}
+
+}  // namespace roundel::sys

@@ -1,0 +1,48 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "base/dtype.h"
+
+namespace roundel {
+
+using Dims = std::vector<int64_t>;
+
+// Numbered as in DLPack.
+struct Device {
+  static constexpr int32_t kCpu = 1;
+  int32_t type = kCpu;
+  int32_t index = 0;
+};
+
+// Borrowed memory: whoever made the view keeps it alive until the operation is done.
+struct View {
+  std::byte* data = nullptr;
+  DType dtype = DType::UInt8;
+  Device device;
+  Dims shape;
+  Dims strides;  // In bytes. Empty when the elements lie in row-major order without gaps.
+
+  // Stores strides that count in `unit` bytes, in a form in which equal layouts compare equal.
+  void set_strides(std::span<const int64_t> given, int64_t unit);
+  // Whether the elements fill one block from `data` on, in any order of dimensions.
+  bool dense() const;
+  // Whether a dimension repeats one element, as after `expand`.
+  bool repeats() const;
+};
+
+inline size_t element_count(std::span<const int64_t> shape) {
+  size_t count = 1;
+  for (const int64_t extent : shape) count *= static_cast<size_t>(extent);
+  return count;
+}
+
+// Copy `count` elements of a strided view, from the `first` in row-major order, to or from a
+// packed buffer.
+void pack(const View& view, size_t first, size_t count, std::byte* packed);
+void unpack(const View& view, size_t first, size_t count, const std::byte* packed);
+
+}  // namespace roundel

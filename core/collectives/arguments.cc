@@ -1,0 +1,140 @@
+#include "collectives/arguments.h"
+
+#include <cmath>
+
+#include "base/error.h"
+
+namespace roundel {
+namespace {
+
+template <class... Parts>
+[[noreturn]] void refuse(const Request& request, const Parts&... parts) {
+  throw Error(ErrorKind::Invalid, request.title(), ": ", parts...);
+}
+
+bool is_defined(const Request& request, DType dtype) {
+  const ReduceOp op = request.op;
+  if (op == ReduceOp::Adasum) return is_common_float(dtype);
+  if (dtype == DType::Bool) return op != ReduceOp::Average;
+  if (info(dtype).family != Family::Complex) return !is_float8(dtype);
+  return op == ReduceOp::Sum || op == ReduceOp::Average ||
+         (op == ReduceOp::Product && dtype != DType::Complex32);
+}
+
+void check_reduction(const Request& request) {
+  if (!std::isfinite(request.prescale) || !std::isfinite(request.postscale)) {
+    refuse(request, "prescale_factor and postscale_factor must be finite, not ", request.prescale,
+           " and ", request.postscale, ".");
+  }
+  if (request.kind == Kind::ReduceScatter && request.op == ReduceOp::Adasum) {
+    throw Error(ErrorKind::Internal, request.title(),
+                ": Adasum needs whole tensors. Use allreduce, or another op.");
+  }
+  for (const TensorSpec& tensor : request.tensors) {
+    if (!is_defined(request, tensor.dtype)) {
+      refuse(request, name_of(request.op), " is not defined for ", info(tensor.dtype).name,
+             ". Convert the tensor first, or pass another op.");
+    }
+    if (tensor.dtype == DType::Bool && (request.prescale != 1 || request.postscale != 1)) {
+      refuse(request, "a bool tensor cannot be scaled. Convert it to a number first.");
+    }
+  }
+}
+
+void check_splits(Request& request, int members) {
+  const int64_t rows = request.tensors[0].shape[0];
+  Dims& splits = request.numbers;
+  if (splits.empty()) {
+    if (rows % members != 0) {
+      refuse(request, rows, " rows cannot be divided equally among ", members,
+             " ranks. Pass splits.");
+    }
+    splits.assign(members, rows / members);
+  }
+  if (std::ssize(splits) != members) {
+    refuse(request, "splits has ", splits.size(), " entries, but needs one for each of the ",
+           members, " ranks.");
+  }
+  int64_t left = rows;
+  for (const int64_t split : splits) {
+    if (split < 0 || split > left) {
+      refuse(request, "splits ", show(splits), " must not be negative, or add up to more than the ",
+             rows, " rows of the tensor.");
+    }
+    left -= split;
+  }
+}
+
+void check_views(const Request& request, const Buffers& buffers) {
+  const bool same_shape_out = request.kind <= Kind::Broadcast;
+  if (!buffers.outputs.empty() &&
+      (!same_shape_out || buffers.outputs.size() != buffers.inputs.size())) {
+    refuse(request, "the outputs do not pair up with the inputs.");
+  }
+  for (size_t i = 0; i < buffers.inputs.size(); ++i) {
+    const View& in = buffers.inputs[i];
+    const View& out = buffers.destination(i);
+    if (in.device.type != Device::kCpu || out.device.type != Device::kCpu) {
+      refuse(request,
+             "the tensor is not in CPU memory, and this release has no GPU back end. "
+             "Move it to the CPU first.");
+    }
+    if (out.dtype != in.dtype || out.shape != in.shape) {
+      refuse(request, "the output's type or shape differs from the input's.");
+    }
+    if (same_shape_out && out.repeats()) {
+      refuse(request,
+             "several elements of the tensor share one place in memory, so it cannot "
+             "be written. Clone it, or use the form that returns a new tensor.");
+    }
+    if (!same_shape_out && in.shape.empty()) {
+      throw Error(ErrorKind::NoRows, request.title(),
+                  ": a 0-d tensor has no rows. Reshape it to (1,) first.");
+    }
+  }
+}
+
+}  // namespace
+
+void describe_tensors(Request& request, const Buffers& buffers, std::optional<DType> wire) {
+  request.tensors.reserve(buffers.inputs.size());
+  for (size_t i = 0; i < buffers.inputs.size(); ++i) {
+    const View& in = buffers.inputs[i];
+    const View& out = buffers.destination(i);
+    const bool as_stored = request.kind <= Kind::Broadcast && !in.strides.empty() &&
+                           in.strides == out.strides && in.dense();
+    request.tensors.push_back({.dtype = in.dtype,
+                               .wire = wire && is_common_float(in.dtype) ? *wire : in.dtype,
+                               .shape = in.shape,
+                               .layout = as_stored ? in.strides : Dims()});
+  }
+}
+
+void check_arguments(Request& request, const Buffers& buffers, const Group& group) {
+  if (request.name.size() > kMaxNameBytes) {
+    throw Error(ErrorKind::Invalid, "an operation's name has ", request.name.size(),
+                " bytes, and the limit is ", kMaxNameBytes, ". Use a shorter one.");
+  }
+  if (request.tensors.size() > kMaxGroupTensors) {
+    refuse(request, "the group has ", request.tensors.size(), " tensors, and the limit is ",
+           kMaxGroupTensors, ". Split it.");
+  }
+  if (group.me < 0) {
+    refuse(request, "this rank is not in the process set of ranks ", list_of(group.ranks),
+           ". Call it only where process_set.included() is true.");
+  }
+  if (request.kind >= Kind::Barrier) return;
+  if (!request.grouped && request.tensors.size() != 1) refuse(request, "it takes one tensor.");
+  check_views(request, buffers);
+  if (request.kind == Kind::Allreduce || request.kind == Kind::ReduceScatter) {
+    check_reduction(request);
+  } else if (request.kind == Kind::Alltoall) {
+    check_splits(request, group.size());
+  } else if (request.kind == Kind::Broadcast &&
+             !std::ranges::binary_search(group.ranks, request.subject)) {
+    refuse(request, "root_rank is ", request.subject, ", but must be one of the ranks ",
+           list_of(group.ranks), ".");
+  }
+}
+
+}  // namespace roundel

@@ -1,0 +1,167 @@
+#include "collectives/execute.h"
+
+#include <numeric>
+
+#include "collectives/adasum.h"
+
+namespace roundel {
+namespace {
+
+size_t row_bytes(const TensorSpec& tensor) {
+  return element_count(std::span(tensor.shape).subspan(1)) * info(tensor.wire).bytes;
+}
+
+int64_t total(const Dims& rows) { return std::reduce(rows.begin(), rows.end()); }
+
+}  // namespace
+
+bool can_fuse(const Request& first, const Request& second) {
+  return first.kind == Kind::Allreduce && second.kind == Kind::Allreduce &&
+         first.op != ReduceOp::Adasum && first.set == second.set && first.op == second.op &&
+         first.prescale == second.prescale && first.postscale == second.postscale;
+}
+
+size_t payload_bytes(const Request& request, int rank) {
+  return request.kind == Kind::Broadcast && request.subject != rank ? 0 : request.wire_bytes();
+}
+
+void pack_payload(const Kernels& kernels, const Request& request, const Buffers& buffers,
+                  std::byte* payload) {
+  Stream in(kernels);
+  for (size_t i = 0; i < buffers.inputs.size(); ++i) {
+    in.append(buffers.inputs[i], request.tensors[i].wire);
+  }
+  in.read(0, in.size(), payload);
+}
+
+void Executor::run(std::span<const Task* const> tasks) {
+  const Task& task = *tasks.front();
+  const Request& request = task.request();
+  if (request.kind == Kind::Allreduce && request.op != ReduceOp::Adasum) return allreduce(tasks);
+  for (size_t i = 0; i < request.tensors.size(); ++i) {
+    switch (request.kind) {
+      case Kind::Allreduce:
+        adasum(kernels_, backend_, group_, task, i);
+        break;
+      case Kind::Broadcast:
+        broadcast(task, i);
+        break;
+      case Kind::Allgather:
+        allgather(task, i);
+        break;
+      case Kind::Alltoall:
+        alltoall(task);
+        break;
+      default:
+        reduce_scatter(task, i);
+        break;
+    }
+  }
+}
+
+size_t Executor::least(size_t mine) {
+  uint64_t value = mine;
+  const Stream stream(kernels_, &value, sizeof value);
+  backend_.allreduce(group_, {.op = ReduceOp::Min, .dtype = DType::UInt64}, {}, stream, stream,
+                     sizeof value);
+  return value;
+}
+
+// Each run of tensors that travel as one type is one transfer.
+void Executor::allreduce(std::span<const Task* const> tasks) {
+  const Task& first = *tasks.front();
+  std::vector<int> joined;
+  for (int member = 0; member < group_.size(); ++member) {
+    if (!first.requests[member]) joined.push_back(member);
+  }
+  Stream in(kernels_);
+  Stream out(kernels_);
+  size_t bytes = 0;
+  DType wire = DType::UInt8;
+  const auto flush = [&] {
+    if (bytes == 0) return;
+    backend_.allreduce(group_, reduction(first.request(), wire), joined, in, out, bytes);
+    in.clear();
+    out.clear();
+    bytes = 0;
+  };
+  for (const Task* task : tasks) {
+    const std::vector<TensorSpec>& tensors = task->request().tensors;
+    for (size_t i = 0; i < tensors.size(); ++i) {
+      if (tensors[i].wire != wire) flush();
+      wire = tensors[i].wire;
+      bytes += tensors[i].wire_bytes();
+      if (task->buffers == nullptr) continue;
+      if (!carried_) in.append(task->buffers->inputs[i], wire, as_stored(*task, i));
+      out.append(task->buffers->destination(i), wire, as_stored(*task, i));
+    }
+  }
+  flush();
+}
+
+void Executor::broadcast(const Task& task, size_t i) {
+  const int root = group_.member_of(static_cast<int>(task.request().subject));
+  Stream out(kernels_);
+  out.append(task.buffers->destination(i), task.request().tensors[i].wire, as_stored(task, i));
+  if (root != group_.me || task.buffers->outputs.empty()) {
+    backend_.broadcast(group_, root, out, out);
+  } else {
+    backend_.broadcast(group_, root, input(task, i, as_stored(task, i)), out);
+  }
+}
+
+void Executor::allgather(const Task& task, size_t i) {
+  Dims rows(group_.size());
+  for (size_t m = 0; m < rows.size(); ++m) rows[m] = task.requests[m]->tensors[i].shape[0];
+  Dims& received = task.buffers->received_rows;
+  received.insert(received.end(), rows.begin(), rows.end());
+  backend_.allgather(group_, input(task, i), new_output(task, i, total(rows)),
+                     bounds_of(rows, row_bytes(task.request().tensors[i])));
+}
+
+void Executor::alltoall(const Task& task) {
+  std::vector<Bounds> sends;
+  Dims& received = task.buffers->received_rows;
+  for (const auto& request : task.requests) {
+    sends.push_back(bounds_of(request->numbers, row_bytes(request->tensors[0])));
+    received.push_back(request->numbers[group_.me]);
+  }
+  backend_.alltoall(group_, input(task, 0), new_output(task, 0, total(received)), sends);
+}
+
+void Executor::reduce_scatter(const Task& task, size_t i) {
+  const TensorSpec& tensor = task.request().tensors[i];
+  const Dims rows = split_evenly(tensor.shape[0], group_.size());
+  backend_.reduce_scatter(group_, reduction(task.request(), tensor.wire), input(task, i),
+                          new_output(task, i, rows[group_.me]), bounds_of(rows, row_bytes(tensor)));
+}
+
+bool Executor::as_stored(const Task& task, size_t i) const {
+  const Dims& layout = task.request().tensors[i].layout;
+  return !carried_ && !layout.empty() && std::ranges::all_of(task.requests, [&](const auto& other) {
+    return !other || other->tensors[i].layout == layout;
+  });
+}
+
+Stream Executor::input(const Task& task, size_t i, bool as_stored) const {
+  Stream in(kernels_);
+  in.append(task.buffers->inputs[i], task.request().tensors[i].wire, as_stored);
+  return in;
+}
+
+Stream Executor::new_output(const Task& task, size_t i, int64_t rows) const {
+  Buffers& buffers = *task.buffers;
+  View view = buffers.inputs[i];
+  view.strides.clear();
+  view.shape[0] = rows;
+  view.data = buffers.owned.emplace_back(buffers.allocate(view.dtype, view.shape)).get();
+  Stream out(kernels_);
+  out.append(buffers.outputs.emplace_back(std::move(view)), task.request().tensors[i].wire);
+  return out;
+}
+
+Reduction Executor::reduction(const Request& request, DType wire) const {
+  return {request.op, wire, request.prescale, request.postscale, group_.size()};
+}
+
+}  // namespace roundel

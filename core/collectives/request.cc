@@ -1,0 +1,101 @@
+#include "collectives/request.h"
+
+#include <cstring>
+#include <type_traits>
+
+#include "base/error.h"
+
+namespace roundel {
+namespace {
+
+// The one list of fields, for writing and for reading.
+template <class Archive, class R>
+void transfer(Archive& archive, R& request) {
+  archive.values(request.set, request.kind, request.grouped, request.op, request.prescale,
+                 request.postscale, request.subject);
+  archive.array(request.name);
+  archive.array(request.numbers);
+  archive.length(request.tensors);
+  for (auto& tensor : request.tensors) {
+    archive.values(tensor.dtype, tensor.wire);
+    archive.array(tensor.shape);
+    archive.array(tensor.layout);
+  }
+}
+
+struct Writer {
+  std::string& bytes;
+
+  void raw(const void* data, size_t size) { bytes.append(static_cast<const char*>(data), size); }
+  void values(const auto&... value) { (raw(&value, sizeof value), ...); }
+  void length(const auto& items) { values(static_cast<uint32_t>(items.size())); }
+  void array(const auto& items) {
+    length(items);
+    if (!items.empty()) raw(items.data(), items.size() * sizeof items[0]);
+  }
+};
+
+struct Reader {
+  std::string_view rest;
+
+  void need(size_t size) const {
+    if (size > rest.size()) throw Error(ErrorKind::Internal, "a peer's request is cut short");
+  }
+  void raw(void* data, size_t size) {
+    need(size);
+    std::memcpy(data, rest.data(), size);
+    rest.remove_prefix(size);
+  }
+  void values(auto&... value) { (raw(&value, sizeof value), ...); }
+  void length(auto& items) {
+    uint32_t count = 0;
+    values(count);
+    need(count);
+    items.resize(count);
+  }
+  void array(auto& items) {
+    length(items);
+    if (!items.empty()) raw(items.data(), items.size() * sizeof items[0]);
+  }
+};
+
+}  // namespace
+
+size_t Request::wire_bytes() const {
+  size_t bytes = 0;
+  for (const TensorSpec& tensor : tensors) bytes += tensor.wire_bytes();
+  return bytes;
+}
+
+std::string Request::title() const {
+  constexpr std::array kNames{"allreduce",          "broadcast", "allgather", "alltoall",
+                              "reducescatter",      "barrier",   "join",      "add_process_set",
+                              "remove_process_set", "shutdown"};
+  const std::string call = concat(grouped ? "grouped_" : "", kNames[static_cast<size_t>(kind)]);
+  if (!name.empty()) return concat(call, " '", name, "'");
+  return kind >= Kind::Barrier ? call : concat(call, " (unnamed)");
+}
+
+void encode(const Request& request, std::string& bytes) {
+  bytes.clear();
+  Writer writer{bytes};
+  transfer(writer, request);
+}
+
+Request decode(std::string_view bytes) {
+  Request request;
+  Reader reader{bytes};
+  transfer(reader, request);
+  return request;
+}
+
+const char* name_of(ReduceOp op) {
+  constexpr std::array kNames{"Average", "Sum", "Adasum", "Min", "Max", "Product"};
+  return kNames[static_cast<size_t>(op)];
+}
+
+std::string show(const Dims& dims) {
+  return concat("(", list_of(dims), dims.size() == 1 ? ",)" : ")");
+}
+
+}  // namespace roundel

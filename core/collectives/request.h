@@ -1,0 +1,68 @@
+#pragma once
+
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "base/view.h"
+#include "kernels/kernels.h"
+
+namespace roundel {
+
+inline constexpr size_t kMaxNameBytes = 4096;
+inline constexpr size_t kMaxGroupTensors = 65536;
+inline constexpr uint32_t kGlobalSet = 0;
+
+enum class Kind : uint8_t {
+  Allreduce,
+  Broadcast,
+  Allgather,
+  Alltoall,
+  ReduceScatter,
+  // The rest move no data: being matched is all that they do.
+  Barrier,
+  Join,
+  AddSet,
+  RemoveSet,
+  Leave,
+};
+
+struct TensorSpec {
+  DType dtype = DType::UInt8;
+  DType wire = DType::UInt8;  // Differs from `dtype` under compression.
+  Dims shape;
+  // The strides of a dense tensor that is not row-major, such as channels_last. Where all members
+  // have the same, the tensor is taken in the order of its memory.
+  Dims layout;
+
+  size_t wire_bytes() const { return element_count(shape) * info(wire).bytes; }
+};
+
+// What a rank tells the others about an operation. `set`, `kind`, `grouped` and `name` say which
+// operations pair up; an empty name pairs them in the order of submission.
+struct Request {
+  uint32_t set = kGlobalSet;  // Never reused within a generation.
+  Kind kind = Kind::Barrier;
+  bool grouped = false;
+  std::string name;
+  ReduceOp op = ReduceOp::Sum;
+  double prescale = 1;
+  double postscale = 1;
+  int64_t subject = 0;  // Broadcast: the root's rank. AddSet, RemoveSet: the set.
+  Dims numbers;         // Alltoall: the rows for each member. AddSet, RemoveSet: the ranks.
+  std::vector<TensorSpec> tensors;
+
+  size_t wire_bytes() const;
+  // For messages: "allreduce 'loss'".
+  std::string title() const;
+};
+
+// Equal requests give equal bytes.
+void encode(const Request& request, std::string& bytes);
+Request decode(std::string_view bytes);
+
+const char* name_of(ReduceOp op);
+// As Python prints a tuple.
+std::string show(const Dims& dims);
+
+}  // namespace roundel

@@ -1,0 +1,257 @@
+// Submitting and finishing operations. Who waits, sleeps and wakes is in waiting.cc.
+#include "engine/engine.h"
+
+#include <exception>
+
+#include "backends/carried.h"
+#include "collectives/arguments.h"
+#include "collectives/execute.h"
+
+namespace roundel {
+namespace {
+
+// How long the pool keeps a freed block: about a second.
+constexpr int kPoolTicks = 4;
+
+}  // namespace
+
+Engine::Engine(std::shared_ptr<shm::Segment> segment, const Config& config)
+    : config_(config),
+      segment_(std::move(segment)),
+      kernels_(config.simd),
+      peers_(*segment_, config.rank),
+      lockstep_(peers_, config.crowded,
+                [this] {
+                  if (interrupt_ != nullptr) (*interrupt_)();
+                }),
+      direct_reads_(peers_, config.single_copy, config.pids, config.launcher_pid),
+      backend_(peers_, kernels_, lockstep_, direct_reads_, config.crowded),
+      matcher_(config.rank, peers_.size()),
+      board_(*segment_, peers_, kernels_, matcher_, config.cache_capacity),
+      watch_(peers_, config.life_fds, config.peer_timeout_seconds, [this] { return on_tick(); }),
+      progress_thread_(sys::start_thread("roundel-engine", [this] { serve_in_background(); })) {}
+
+void Engine::close() {
+  std::call_once(closed_, [&] {
+    if (peers_.running(peers_.rank())) {
+      abort(Error(ErrorKind::Shutdown, "Horovod has been shut down by rank ", peers_.rank(),
+                  ", which did not wait for its operations."));
+    }
+    {
+      const Lock lock(mutex_);
+      closing_ = true;
+    }
+    peers_.ring(peers_.rank(), shm::Bell::Progress);
+    progress_thread_.join();
+    watch_.stop();
+    pool_->age(0);
+  });
+}
+
+void Engine::enqueue(const std::shared_ptr<Operation>& operation) {
+  Request& request = operation->request;
+  const ProcessSet* set = matcher_.find_set(request.set);
+  if (set == nullptr) {
+    throw Error(ErrorKind::Invalid, request.title(), ": its process set has been removed.");
+  }
+  check_arguments(request, operation->buffers, *set);
+  encode(request, encoded_);
+  operation->known = matcher_.intern(encoded_);
+  if (!ended_) claim_name(*operation);
+  if (!operation->buffers.allocate) {
+    operation->buffers.allocate = [pool = pool_.get()](DType dtype, const Dims& shape) {
+      return pool->take(element_count(shape) * info(dtype).bytes);
+    };
+  }
+  ++pending_;
+  if (operation->on_done) ++pending_with_callback_;
+  if (ended_) return finish(operation, ended_);
+  if (peers_.job_failed() && request.kind != Kind::Leave) {
+    return finish(operation, peers_.first_cause());
+  }
+  board_.post(operation);
+}
+
+// A name is taken until this rank has seen its operation finish, or it has finished and some wait
+// has returned since. So whether a second use is refused does not depend on the peers' speed.
+void Engine::claim_name(const Operation& operation) {
+  if (operation.request.name.empty()) return;
+  Topic& topic = *operation.known->topic;
+  if (topic.free_from > waits_returned_) {
+    throw Error(ErrorKind::Invalid, operation.request.title(), ": rank ", peers_.rank(),
+                " already has a pending operation of this name. Synchronize that one first, or "
+                "choose another name.");
+  }
+  topic.holder = &operation;
+  topic.free_from = UINT64_MAX;
+}
+
+bool Engine::poll(const Operation& operation) {
+  if (!operation.done.load(std::memory_order_acquire)) return false;
+  const Lock lock(mutex_);
+  Topic& topic = *operation.known->topic;
+  if (topic.holder == &operation) topic.free_from = 0;
+  return true;
+}
+
+// Does one piece of work, if there is any and nobody else is executing.
+bool Engine::advance(Lock& lock, const Interrupt* interrupt) {
+  // Read before the log, so that whatever was matched before the failure is seen and finished.
+  const bool failed = peers_.job_failed();
+  if (!ended_) board_.exchange();
+  if (ended_ || executor_ != std::thread::id()) return false;
+  if (failed && (matcher_.ready.empty() || !peers_.running(peers_.rank()))) {
+    fail_everything();
+  } else if (!matcher_.ready.empty()) {
+    execute_next(lock, interrupt);
+  } else {
+    return false;
+  }
+  notify_callers();
+  run_callbacks(lock);
+  return true;
+}
+
+void Engine::execute_next(Lock& lock, const Interrupt* interrupt) {
+  batch_.push_back(matcher_.ready.pop());
+  const Request& request = batch_.front().request();
+  executor_ = std::this_thread::get_id();
+  interrupt_ = interrupt;
+  std::exception_ptr interruption;
+  std::optional<Error> failure;
+  try {
+    if (!batch_.front().error && request.kind < Kind::Barrier) transfer(lock);
+  } catch (const Error& error) {
+    failure = error;
+  } catch (const std::bad_alloc&) {
+    failure.emplace(ErrorKind::Internal, "rank ", peers_.rank(), " ran out of memory in ",
+                    request.title(), ".");
+  } catch (...) {
+    interruption = std::current_exception();
+    failure.emplace(ErrorKind::Shutdown, "Horovod has been shut down: rank ", peers_.rank(),
+                    " was interrupted in the middle of ", request.title(), ".");
+  }
+  if (!lock.owns_lock()) lock.lock();
+  executor_ = {};
+  // The members are out of step now, so nothing more can be exchanged.
+  if (failure) abort(*failure);
+
+  if (request.kind == Kind::Leave) {
+    ended_.emplace(ErrorKind::Shutdown, "Horovod has been shut down on this rank.");
+    auto running = shm::Status::Running;
+    peers_.mine().status.compare_exchange_strong(running, shm::Status::Left);
+  }
+  for (Match& match : batch_) {
+    board_.finished(match);
+    if (!match.mine) continue;
+    match.mine->last_rank = match.last_rank;
+    finish(match.mine, failure ? peers_.first_cause() : match.error);
+  }
+  batch_.clear();
+  if (ended_ || failure) fail_everything();
+  board_.finished_before(matcher_.ready.empty() ? board_.position()
+                                                : matcher_.ready.all().front().position);
+  if (interruption) std::rethrow_exception(interruption);
+}
+
+// Moves the data of the match in `batch_`, and of those that can be fused with it.
+void Engine::transfer(Lock& lock) {
+  const std::shared_ptr<const ProcessSet> set = batch_.front().set;
+  if (Match& match = batch_.front(); match.carried) {
+    if (!match.mine) return;
+    lock.unlock();
+    std::erase(match.payloads, nullptr);
+    CarriedBackend carried(kernels_, match.payloads);
+    const Task* task = &match;
+    return Executor(kernels_, carried, *set, true).run({&task, 1});
+  }
+  Executor executor(kernels_, backend_, *set, false);
+  if (size_t count = count_fusable(); count > 0) {
+    // Members have read the log to different depths, so they take as many as all can see.
+    lock.unlock();
+    count = executor.least(count);
+    lock.lock();
+    while (batch_.size() < count) batch_.push_back(matcher_.ready.pop());
+  }
+  lock.unlock();
+  std::vector<const Task*> tasks;
+  tasks.reserve(batch_.size());
+  for (const Match& match : batch_) tasks.push_back(&match);
+  executor.run(tasks);
+}
+
+// How many matches, from the one in `batch_` on, could be one transfer. Zero on all members alike
+// if that one is not worth fusing.
+size_t Engine::count_fusable() const {
+  const Request& first = batch_.front().request();
+  size_t bytes = 0;
+  const auto fits = [&](const Match& match) {
+    bytes += match.request().wire_bytes();
+    return match.asynchronous && !match.error && match.announced == match.set->size() &&
+           can_fuse(first, match.request()) && bytes < config_.fusion_threshold;
+  };
+  if (!fits(batch_.front())) return 0;
+  const std::deque<Match>& next = matcher_.ready.all();
+  return 1 + (std::ranges::find_if_not(next, fits) - next.begin());
+}
+
+void Engine::fail_everything() {
+  if (!ended_) {
+    ended_ = peers_.first_cause();
+    abort(*ended_);
+  }
+  while (!matcher_.ready.empty()) {
+    if (const auto operation = matcher_.ready.pop().mine) finish(operation, ended_);
+  }
+  for (const auto& operation : matcher_.abandon_open()) finish(operation, ended_);
+  for (const auto& operation : board_.abandon_backlog()) finish(operation, ended_);
+}
+
+void Engine::finish(const std::shared_ptr<Operation>& operation, std::optional<Error> error) {
+  operation->error = std::move(error);
+  Topic& topic = *operation->known->topic;
+  if (topic.holder == operation.get()) topic.free_from = waits_returned_ + 1;
+  --pending_;
+  if (operation->on_done) {
+    --pending_with_callback_;
+    callbacks_due_.push_back(operation);
+  }
+  operation->done.store(true, std::memory_order_release);
+}
+
+void Engine::run_callbacks(Lock& lock) {
+  if (callbacks_due_.empty()) return;
+  const auto due = std::exchange(callbacks_due_, {});
+  lock.unlock();
+  for (const auto& operation : due) operation->on_done(*operation);
+  lock.lock();
+}
+
+bool Engine::is_held_up_by(const Operation& operation, uint32_t set, const std::string& name) {
+  const Lock lock(mutex_);
+  const Match* asked = matcher_.find_open(set, name);
+  if (asked == nullptr || asked->mine) return false;
+  for (const Match& match : operation.known->topic->open) {
+    if (match.mine.get() != &operation) continue;
+    return std::ranges::any_of(matcher_.missing(match), [&](int rank) {
+      const int member = asked->set->member_of(rank);
+      return member >= 0 && asked->requests[member];
+    });
+  }
+  return false;
+}
+
+bool Engine::on_tick() {
+  pool_->age(kPoolTicks);
+  Lock lock(mutex_);
+  if (pending_ == 0 || ended_) return false;
+  // Announcements that complete nothing wake nobody, so they may not have been read yet.
+  hand_over();
+  const StallVerdict verdict = review_stalls(matcher_, config_.stall, Watch::kTickSeconds);
+  lock.unlock();
+  if (verdict.warning) sys::print_line(*verdict.warning);
+  if (verdict.fatal) abort(*verdict.fatal);
+  return true;
+}
+
+}  // namespace roundel

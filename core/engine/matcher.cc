@@ -1,0 +1,212 @@
+#include "engine/matcher.h"
+
+#include <algorithm>
+#include <numeric>
+
+#include "collectives/agreement.h"
+
+namespace roundel {
+namespace {
+
+Match empty_match(const std::shared_ptr<ProcessSet>& set) {
+  Match match;
+  match.set = set;
+  match.requests.resize(set->size());
+  match.payloads.resize(set->size());
+  return match;
+}
+
+void enter(Match& match, int member, Announcement& announcement) {
+  match.requests[member] = announcement.request;
+  match.payloads[member] = announcement.payload.value_or(nullptr);
+  match.carried = match.carried && announcement.payload.has_value();
+  match.asynchronous = match.asynchronous && announcement.asynchronous;
+  ++match.announced;
+  if (announcement.mine) {
+    match.buffers = &announcement.mine->buffers;
+    match.mine = std::move(announcement.mine);
+  }
+}
+
+}  // namespace
+
+Matcher::Matcher(int rank, int size) : rank_(rank), joined_(size) {
+  Dims everyone(size);
+  std::iota(everyone.begin(), everyone.end(), 0);
+  add_set(kGlobalSet, everyone);
+}
+
+std::shared_ptr<const KnownRequest> Matcher::intern(std::string_view bytes) {
+  if (const auto found = known_.find(bytes); found != known_.end()) return found->second;
+  if (known_.size() >= forget_at_) forget_unused();
+  auto known = std::make_shared<KnownRequest>();
+  static_cast<Request&>(*known) = decode(bytes);
+  known->bytes = bytes;
+  auto& topic = topics_[{known->set, known->kind, known->grouped, known->name}];
+  if (!topic) {
+    topic = std::make_shared<Topic>();
+    if (const auto set = sets_.find(known->set); set != sets_.end()) {
+      topic->set = set->second;
+      topic->announced.resize(topic->set->size());
+    }
+  }
+  known->topic = topic;
+  known_.emplace(known->bytes, known);
+  return known;
+}
+
+// What is in no rank's cache and in no pending operation. Doubling keeps the cost constant for
+// each new request.
+void Matcher::forget_unused() {
+  const auto unused = [](const auto& entry) { return entry.second.use_count() == 1; };
+  std::erase_if(known_, unused);
+  std::erase_if(topics_, unused);
+  forget_at_ = (2 * known_.size()) + 64;
+}
+
+void Matcher::announce(Announcement announcement) {
+  const Kind kind = announcement.request->kind;
+  if (kind == Kind::Leave) return leave(std::move(announcement));
+  Topic& topic = *announcement.request->topic;
+  if (!topic.set || topic.set->me < 0) return;
+  const int member = topic.set->member_of(announcement.rank);
+  if (const auto& closed = topic.set->closed) {
+    Match match = empty_match(topic.set);
+    enter(match, member, announcement);
+    return refuse(std::move(match), *closed, announcement.position);
+  }
+  const uint32_t index = topic.announced[member]++;
+  if (index == topic.open.size()) topic.open.push_back(empty_match(topic.set));
+  enter(topic.open[index], member, announcement);
+  if (kind == Kind::Join) join(announcement);
+  if (is_complete(topic.open.front())) complete_oldest(topic, announcement);
+}
+
+bool Matcher::is_complete(const Match& match) const {
+  return match.announced == match.set->size() || (joined_count_ > 0 && missing(match).empty());
+}
+
+std::vector<int> Matcher::missing(const Match& match) const {
+  const bool joined_count_as_present = match.request().kind != Kind::Join;
+  std::vector<int> ranks;
+  for (int member = 0; member < match.set->size(); ++member) {
+    const int rank = match.set->ranks[member];
+    if (!match.requests[member] && !(joined_count_as_present && joined_[rank])) {
+      ranks.push_back(rank);
+    }
+  }
+  return ranks;
+}
+
+void Matcher::complete_oldest(Topic& topic, const Announcement& last) {
+  Match match = std::move(topic.open.front());
+  topic.open.pop_front();
+  for (uint32_t& count : topic.announced) count -= count > 0 ? 1 : 0;
+  match.position = last.position;
+  match.last_rank = last.rank;
+  match.error = find_mismatch(match, *match.set);
+  const bool agreed = !match.error;
+  ready.push(std::move(match));
+  if (!agreed) return;
+
+  // Changes take effect here, at one point in the agreed order, so no rank is ahead of another.
+  const Request& request = ready.all().back().request();
+  const auto subject = static_cast<uint32_t>(request.subject);
+  if (request.kind == Kind::Join) {
+    joined_.assign(joined_.size(), false);
+    joined_count_ = 0;
+  } else if (request.kind == Kind::AddSet) {
+    add_set(subject, request.numbers);
+  } else if (request.kind == Kind::RemoveSet) {
+    if (const auto removed = sets_.extract(subject)) {
+      close_set(*removed.mapped(),
+                Error(ErrorKind::Invalid,
+                      "its process set was removed. Wait for a set's operations first."),
+                last.position);
+    }
+  }
+}
+
+// From now on the rank counts as having submitted everything. The map's order is the same on all
+// ranks, so whatever this completes is queued in one order too.
+void Matcher::join(const Announcement& announcement) {
+  joined_[announcement.rank] = true;
+  ++joined_count_;
+  for (const auto& [key, topic] : topics_) {
+    if (std::get<Kind>(key) == Kind::Join) continue;
+    while (!topic->open.empty() && is_complete(topic->open.front())) {
+      complete_oldest(*topic, announcement);
+    }
+  }
+}
+
+// What was matched before this point still runs, on the leaver too.
+void Matcher::leave(Announcement announcement) {
+  const int rank = announcement.rank;
+  const Error reason(ErrorKind::Shutdown, "Horovod has been shut down by rank ", rank,
+                     ", which called shutdown() or reached the end of its program. If it failed, "
+                     "its own output says why; if it has less data than the others, call join().");
+  for (const auto& [key, set] : sets_) {
+    if (!set->closed && set->member_of(rank) >= 0) close_set(*set, reason, announcement.position);
+  }
+  if (rank != rank_) return;
+  Match match = empty_match(sets_.at(kGlobalSet));
+  enter(match, rank, announcement);
+  match.position = announcement.position;
+  ready.push(std::move(match));
+}
+
+// A key that is taken changes nothing: such a request only has the members' lists compared.
+void Matcher::add_set(uint32_t key, const Dims& ranks) {
+  auto set = std::make_shared<ProcessSet>();
+  set->ranks.assign(ranks.begin(), ranks.end());
+  set->me = set->member_of(rank_);
+  sets_.try_emplace(key, std::move(set));
+}
+
+void Matcher::close_set(ProcessSet& set, const Error& reason, uint64_t position) {
+  set.closed = reason;
+  for (const auto& [key, topic] : topics_) {
+    if (topic->set.get() != &set) continue;
+    for (Match& match : topic->open) refuse(std::move(match), reason, position);
+    topic->open.clear();
+  }
+}
+
+void Matcher::refuse(Match match, const Error& reason, uint64_t position) {
+  if (!match.mine) return;
+  match.error.emplace(reason.kind(), match.request().title(), ": ", reason.what());
+  match.position = position;
+  ready.push(std::move(match));
+}
+
+const ProcessSet* Matcher::find_set(uint32_t key) const {
+  const auto found = sets_.find(key);
+  return found == sets_.end() ? nullptr : found->second.get();
+}
+
+std::vector<Match*> Matcher::waiting() {
+  std::vector<Match*> matches;
+  for (const auto& [key, topic] : topics_) {
+    for (Match& match : topic->open) {
+      if (match.mine) matches.push_back(&match);
+    }
+  }
+  return matches;
+}
+
+const Match* Matcher::find_open(uint32_t set, const std::string& name) const {
+  const auto found = topics_.find({set, Kind::Allreduce, false, name});
+  if (found == topics_.end() || found->second->open.empty()) return nullptr;
+  return &found->second->open.front();
+}
+
+std::vector<std::shared_ptr<Operation>> Matcher::abandon_open() {
+  std::vector<std::shared_ptr<Operation>> operations;
+  for (Match* match : waiting()) operations.push_back(std::move(match->mine));
+  // An open match holds its requests, which hold its topic: this also breaks that cycle.
+  for (const auto& [key, topic] : topics_) topic->open.clear();
+  return operations;
+}
+
+}  // namespace roundel

@@ -1,0 +1,131 @@
+#pragma once
+
+#include <deque>
+#include <map>
+#include <memory>
+#include <string_view>
+#include <tuple>
+#include <unordered_map>
+#include <vector>
+
+#include "base/group.h"
+#include "engine/operation.h"
+
+namespace roundel {
+
+struct ProcessSet : Group {
+  std::optional<Error> closed;  // Why nothing more can be matched in it.
+};
+
+// One operation, as far as its members have announced it.
+struct Match : Task {
+  std::shared_ptr<const ProcessSet> set;
+  std::shared_ptr<Operation> mine;         // Null until this rank announces, or if it joined.
+  std::vector<const std::byte*> payloads;  // By member.
+  int announced = 0;
+  bool carried = true;         // Every announcement came with its payload.
+  bool asynchronous = true;    // No member is blocked on it.
+  double waited_seconds = -1;  // Counted by the stall review.
+
+  // Set once it is complete.
+  uint64_t position = 0;
+  int last_rank = -1;
+  std::optional<Error> error;
+
+  bool needs_transfer() const { return !carried && !error; }
+};
+
+// Complete matches, in the order in which they must be executed.
+class ReadyQueue {
+ public:
+  void push(Match match) {
+    transfers_ += match.needs_transfer() ? 1 : 0;
+    matches_.push_back(std::move(match));
+  }
+  Match pop() {
+    Match match = std::move(matches_.front());
+    matches_.pop_front();
+    transfers_ -= match.needs_transfer() ? 1 : 0;
+    return match;
+  }
+  const std::deque<Match>& all() const { return matches_; }
+  bool empty() const { return matches_.empty(); }
+  // How many of them the other members cannot finish without this rank.
+  size_t transfers() const { return transfers_; }
+
+ private:
+  std::deque<Match> matches_;
+  size_t transfers_ = 0;
+};
+
+// All operations with one set, kind and name. A member's k-th pairs with the others' k-th.
+struct Topic {
+  std::shared_ptr<ProcessSet> set;  // Null for a set that does not exist.
+  std::deque<Match> open;
+  std::vector<uint32_t> announced;  // By member: how many of `open`.
+
+  // This rank's claim on the name; see Engine::claim_name.
+  const Operation* holder = nullptr;
+  uint64_t free_from = 0;
+};
+
+// A request seen before. Equal requests are one object, so comparing them is comparing pointers.
+struct KnownRequest : Request {
+  std::string bytes;
+  std::shared_ptr<Topic> topic;
+  mutable int my_id = -1;  // What this rank calls it in the log, while that is cached.
+};
+
+struct Announcement {
+  uint64_t position;
+  int rank;
+  std::shared_ptr<const KnownRequest> request;
+  bool asynchronous = false;
+  std::optional<const std::byte*> payload = std::nullopt;
+  std::shared_ptr<Operation> mine = nullptr;
+};
+
+// Pairs announcements into matches. It does no input or output: ranks that feed it the same
+// announcements in the same order get the same matches in the same order, each for its own sets.
+class Matcher {
+ public:
+  Matcher(int rank, int size);
+  ~Matcher() { abandon_open(); }
+
+  std::shared_ptr<const KnownRequest> intern(std::string_view bytes);
+  void announce(Announcement announcement);
+
+  ReadyQueue ready;
+
+  const ProcessSet* find_set(uint32_t key) const;
+  // The ranks that an open match still needs.
+  std::vector<int> missing(const Match& match) const;
+  // Those of this rank's operations that are open.
+  std::vector<Match*> waiting();
+  // The oldest open ungrouped allreduce of that name, or null.
+  const Match* find_open(uint32_t set, const std::string& name) const;
+  // Forgets all open matches and returns this rank's operations among them.
+  std::vector<std::shared_ptr<Operation>> abandon_open();
+
+ private:
+  using TopicKey = std::tuple<uint32_t, Kind, bool, std::string>;
+
+  bool is_complete(const Match& match) const;
+  void complete_oldest(Topic& topic, const Announcement& last);
+  void join(const Announcement& announcement);
+  void leave(Announcement announcement);
+  void add_set(uint32_t key, const Dims& ranks);
+  void close_set(ProcessSet& set, const Error& reason, uint64_t position);
+  void refuse(Match match, const Error& reason, uint64_t position);
+  void forget_unused();
+
+  int rank_;
+  std::map<uint32_t, std::shared_ptr<ProcessSet>> sets_;
+  std::map<TopicKey, std::shared_ptr<Topic>> topics_;
+  std::unordered_map<std::string_view, std::shared_ptr<const KnownRequest>> known_;
+  size_t forget_at_ = 0;
+  std::vector<bool> joined_;  // By rank.
+  int joined_count_ = 0;
+};
+
+}  // namespace roundel

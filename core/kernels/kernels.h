@@ -1,0 +1,64 @@
+// Arithmetic on packed buffers of any alignment. An element's result depends on that element's
+// inputs and their order alone: not on its position, the buffer's length or the SIMD variant.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+#include <string_view>
+#include <vector>
+
+#include "base/dtype.h"
+
+namespace roundel {
+
+// Numbered as in Horovod.
+enum class ReduceOp : uint8_t { Average, Sum, Adasum, Min, Max, Product };
+
+// postscale * op(prescale * x). Average is the sum divided by `members`.
+struct Reduction {
+  ReduceOp op = ReduceOp::Sum;
+  DType dtype = DType::Float32;
+  double prescale = 1;
+  double postscale = 1;
+  int members = 1;
+};
+
+// Plain pointers, because the SIMD variants must instantiate no library template: the linker
+// could pick such a copy for callers on a processor that cannot run it.
+struct ReduceCall {
+  Reduction reduction;
+  const std::byte* const* sources;
+  size_t source_count;
+  std::byte* out;   // May be one of the sources.
+  std::byte* copy;  // Receives the result as well, unless null.
+  size_t bytes;
+};
+
+struct Variant {
+  const char* name;
+  void (*reduce)(const ReduceCall&);
+  void (*convert)(DType from_type, const std::byte* from, DType to_type, std::byte* to,
+                  size_t count);
+};
+
+class Kernels {
+ public:
+  // `name` is a variant's, or "auto" for the fastest. Throws if this processor cannot run it.
+  explicit Kernels(std::string_view name);
+  static std::vector<const Variant*> runnable();
+
+  const char* name() const { return variant_->name; }
+
+  // Combines `sources` from first to last.
+  void reduce(const Reduction& reduction, std::span<const std::byte* const> sources, std::byte* out,
+              std::byte* copy, size_t bytes) const;
+  // Between the types of `is_common_float`, by way of float32, rounding to nearest even.
+  void convert(DType from_type, const std::byte* from, DType to_type, std::byte* to,
+               size_t count) const;
+
+ private:
+  const Variant* variant_;
+};
+
+}  // namespace roundel

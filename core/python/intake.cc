@@ -1,0 +1,157 @@
+#include "python/intake.h"
+
+#include <bit>
+#include <string_view>
+
+#include "base/error.h"
+#include "python/dlpack.h"
+
+namespace roundel::python {
+namespace {
+
+namespace nb = nanobind;
+
+constexpr const char* kFreshCapsule = "dltensor";
+
+template <class Managed>
+void release(void* pointer) {
+  auto* managed = static_cast<Managed*>(pointer);
+  if (managed->deleter != nullptr) managed->deleter(managed);
+}
+
+View view_of(const dlpack::Tensor& tensor) {
+  const auto dtype = find_dtype(static_cast<Family>(tensor.code), tensor.bits / 8);
+  if (!dtype || tensor.lanes != 1) {
+    throw Error(ErrorKind::Invalid, "tensors of DLPack type code ", int{tensor.code}, " with ",
+                int{tensor.bits}, " bits are not supported. Convert the tensor first.");
+  }
+  View view;
+  view.data = static_cast<std::byte*>(tensor.data) + tensor.byte_offset;
+  view.dtype = *dtype;
+  view.device = {tensor.device_type, tensor.device_index};
+  view.shape.assign(tensor.shape, tensor.shape + tensor.ndim);
+  if (tensor.strides != nullptr)
+    view.set_strides({tensor.strides, view.shape.size()}, tensor.bits / 8);
+  return view;
+}
+
+// Looked up once for each run of tensors of one class. The table lives as long as the process.
+const dlpack::ExchangeApi* exchange_api(nb::handle source) {
+  static nb::handle cached_class;
+  static const dlpack::ExchangeApi* cached_api = nullptr;
+  if (source.type().is(cached_class)) return cached_api;
+  const nb::object capsule = nb::getattr(source.type(), "__dlpack_c_exchange_api__", nb::none());
+  const dlpack::ExchangeApi* api = nullptr;
+  if (PyCapsule_IsValid(capsule.ptr(), "dlpack_exchange_api") != 0) {
+    api = static_cast<const dlpack::ExchangeApi*>(
+        PyCapsule_GetPointer(capsule.ptr(), "dlpack_exchange_api"));
+  }
+  while (api != nullptr && api->major != 1) api = api->previous;
+  // The reference keeps another class from appearing at the same address.
+  const nb::handle evicted = std::exchange(cached_class, source.type().inc_ref());
+  cached_api = api;
+  evicted.dec_ref();
+  return api;
+}
+
+std::optional<DType> dtype_of(std::string_view format, size_t bytes) {
+  constexpr std::string_view kNative = std::endian::native == std::endian::little ? "@=^<" : "@=^>";
+  if (kNative.find(format.front()) != std::string_view::npos) format.remove_prefix(1);
+  if (format.size() == 2 && format.front() == 'Z') return find_dtype(Family::Complex, bytes);
+  const auto among = [&](std::string_view codes) {
+    return format.size() == 1 && codes.find(format.front()) != std::string_view::npos;
+  };
+  if (among("efdg")) return find_dtype(Family::Float, bytes);
+  if (among("bhilqn")) return find_dtype(Family::Int, bytes);
+  if (among("BHILQN")) return find_dtype(Family::UInt, bytes);
+  return among("?") ? find_dtype(Family::Bool, bytes) : std::nullopt;
+}
+
+View take_buffer(nb::handle source, bool writable, std::vector<Lease>& leases) {
+  auto owned = std::make_unique<Py_buffer>();
+  if (PyObject_GetBuffer(source.ptr(), owned.get(), PyBUF_RECORDS_RO) != 0)
+    throw nb::python_error();
+  const Py_buffer& buffer = *owned;
+  leases.emplace_back(owned.release(), [](void* pointer) {
+    const std::unique_ptr<Py_buffer> held(static_cast<Py_buffer*>(pointer));
+    PyBuffer_Release(held.get());
+  });
+  if (writable && buffer.readonly != 0) {
+    throw Error(ErrorKind::Invalid,
+                "the array is read-only. Copy it, or use the form that returns a new array.");
+  }
+  const auto dtype = dtype_of(buffer.format, buffer.itemsize);
+  if (!dtype) {
+    throw Error(ErrorKind::Invalid, "arrays of format '", buffer.format,
+                "' are not supported. Convert it to numbers in this machine's byte order, or send "
+                "it with broadcast_object or allgather_object.");
+  }
+  View view;
+  view.data = static_cast<std::byte*>(buffer.buf);
+  view.dtype = *dtype;
+  view.shape.assign(buffer.shape, buffer.shape + buffer.ndim);
+  view.set_strides({buffer.strides, view.shape.size()}, 1);
+  return view;
+}
+
+}  // namespace
+
+DType dtype_named(std::string_view name) {
+  for (size_t i = 0; i < kDTypes.size(); ++i) {
+    if (name == kDTypes[i].name) return static_cast<DType>(i);
+  }
+  throw Error(ErrorKind::Invalid, "the type ", name,
+              " is not supported. Convert the array to "
+              "numbers, or send it with broadcast_object or allgather_object.");
+}
+
+View take_tensor(nb::handle source, bool writable, std::vector<Lease>& leases) {
+  if (PyCapsule_CheckExact(source.ptr())) {
+    auto* managed =
+        static_cast<dlpack::Managed*>(PyCapsule_GetPointer(source.ptr(), kFreshCapsule));
+    if (managed == nullptr) throw nb::python_error();
+    // The capsule stays unconsumed, so its own destructor releases the tensor.
+    leases.emplace_back(source.inc_ref().ptr(),
+                        [](void* capsule) { Py_DECREF(static_cast<PyObject*>(capsule)); });
+    return view_of(managed->tensor);
+  }
+  if (PyTuple_CheckExact(source.ptr())) {
+    View view = take_buffer(source[0], writable, leases);
+    view.dtype = dtype_named(nb::cast<const char*>(source[1]));
+    return view;
+  }
+  if (const dlpack::ExchangeApi* api = exchange_api(source)) {
+    dlpack::Versioned* managed = nullptr;
+    if (api->from_object(source.ptr(), &managed) != 0) throw nb::python_error();
+    leases.emplace_back(managed, release<dlpack::Versioned>);
+    return view_of(managed->tensor);
+  }
+  return take_buffer(source, writable, leases);
+}
+
+nb::capsule to_capsule(const View& view, std::shared_ptr<std::byte> memory) {
+  struct Export : dlpack::Managed {
+    Dims shape;
+    std::shared_ptr<std::byte> memory;
+  };
+  auto* exported = new Export{{}, view.shape, std::move(memory)};
+  const DTypeInfo& type = info(view.dtype);
+  exported->tensor = {.data = view.data,
+                      .device_type = view.device.type,
+                      .device_index = view.device.index,
+                      .ndim = static_cast<int32_t>(view.shape.size()),
+                      .code = static_cast<uint8_t>(type.family),
+                      .bits = static_cast<uint8_t>(type.bytes * 8),
+                      .lanes = 1,
+                      .shape = exported->shape.data(),
+                      .strides = nullptr,
+                      .byte_offset = 0};
+  exported->deleter = [](dlpack::Managed* self) { delete static_cast<Export*>(self); };
+  // A consumer renames the capsule and takes the deleter upon itself.
+  return nb::steal<nb::capsule>(PyCapsule_New(exported, kFreshCapsule, [](PyObject* capsule) {
+    if (PyCapsule_IsValid(capsule, kFreshCapsule) == 0) return;
+    release<dlpack::Managed>(PyCapsule_GetPointer(capsule, kFreshCapsule));
+  }));
+}
+
+}  // namespace roundel::python
