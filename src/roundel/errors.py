@@ -24,3 +24,15 @@ class NotInitializedError(HorovodInternalError, ValueError):
         self, message: str = "Horovod has not been initialized; call init() first."
     ) -> None:
         super().__init__(message)
+
+
+class InvalidArgumentError(ValueError):
+    """This rank's own arguments are wrong. Its peers have not heard of the operation."""
+
+
+class NoRowsError(InvalidArgumentError, HorovodInternalError, IndexError):
+    """A 0-d tensor was given where rows are needed. Horovod raises any of the base classes."""
+
+
+class UnregisteredSetError(InvalidArgumentError, TypeError):
+    """A process set was used before it was registered, or after it was removed."""

@@ -1,0 +1,40 @@
+"""Sending floating-point tensors in a narrower type."""
+
+from typing import Any, ClassVar
+
+
+class Compressor:
+    """What a compressor offers. Any object with these two functions is accepted."""
+
+    @classmethod
+    def compress(cls, tensor: Any) -> tuple[Any, Any]:
+        """Return the tensor to send, and what `decompress` needs to know."""
+        raise NotImplementedError
+
+    @classmethod
+    def decompress(cls, tensor: Any, ctx: Any) -> Any:
+        raise NotImplementedError
+
+
+class NoneCompressor(Compressor):
+    """Sends tensors as they are."""
+
+    @classmethod
+    def compress(cls, tensor: Any) -> tuple[Any, Any]:
+        return tensor, None
+
+    @classmethod
+    def decompress(cls, tensor: Any, ctx: Any) -> Any:
+        return tensor
+
+
+class CoreCompressor(Compressor):
+    """A change of type that the core makes while it copies, so `compress` need not be called."""
+
+    wire: ClassVar[str]
+
+
+def wire_of(compression: Any) -> str | None:
+    """The type that the core converts to, or None. A user's subclass runs its own functions."""
+    built_in = isinstance(compression, type) and issubclass(compression, CoreCompressor)
+    return vars(compression).get("wire") if built_in else None

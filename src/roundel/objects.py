@@ -1,0 +1,62 @@
+"""Collectives on arbitrary Python objects, which travel by cloudpickle between trusted ranks."""
+
+import pickle
+from typing import Any
+
+import numpy as np
+
+from roundel import arrays
+from roundel.errors import HorovodInternalError
+from roundel.runtime import state
+from roundel.runtime.process_sets import ProcessSet, global_process_set
+
+# Sent in place of a length, so that the others raise too instead of waiting.
+_UNPICKLABLE = -1
+
+
+def broadcast_object(
+    obj: Any,
+    root_rank: int = 0,
+    name: str | None = None,
+    process_set: ProcessSet = global_process_set,
+) -> Any:
+    """Return the root's object. What the other ranks pass is ignored."""
+    name = f"broadcast_object.{name or ''}"
+    is_root = state.rank() == root_rank
+    data, length, failure = _pickled(obj if is_root else None)
+    arrays.broadcast_(length, root_rank, f"{name}.length", process_set)
+    _check_pickled(failure, [root_rank] if length[0] == _UNPICKLABLE else [])
+    if not is_root:
+        data = np.empty(length[0], np.uint8)
+    arrays.broadcast_(data, root_rank, name, process_set)
+    return obj if is_root else pickle.loads(data.data)
+
+
+def allgather_object(obj: Any, name: str | None = None) -> list[Any]:
+    """Return every rank's object, in rank order."""
+    name = f"allgather_object.{name or ''}"
+    data, length, failure = _pickled(obj)
+    lengths = arrays.allgather(length, f"{name}.length")
+    _check_pickled(failure, np.flatnonzero(lengths == _UNPICKLABLE).tolist())
+    pieces = np.split(arrays.allgather(data, name), np.cumsum(lengths)[:-1])
+    return [pickle.loads(piece.data) for piece in pieces]
+
+
+def _pickled(obj: Any) -> tuple[arrays.Array, arrays.Array, Exception | None]:
+    import cloudpickle  # Here, because most programs would pay for the import for nothing.
+
+    try:
+        data = np.frombuffer(bytearray(cloudpickle.dumps(obj)), np.uint8)
+    except Exception as failure:
+        return np.empty(0, np.uint8), np.array([_UNPICKLABLE], np.int64), failure
+    return data, np.array([data.size], np.int64), None
+
+
+def _check_pickled(own_failure: Exception | None, failed_ranks: list[int]) -> None:
+    if own_failure is not None:
+        raise own_failure
+    if failed_ranks:
+        raise HorovodInternalError(
+            f"Rank {failed_ranks[0]} could not pickle the object that it was to send. The error "
+            "on that rank says why."
+        )

@@ -1,0 +1,31 @@
+"""The ways to combine tensors. Plain ints with Horovod's values, so `Average` is falsy."""
+
+import warnings
+from typing import Final
+
+Average: Final = 0
+Sum: Final = 1
+Adasum: Final = 2
+Min: Final = 3
+Max: Final = 4
+Product: Final = 5
+
+_ALL = (Average, Sum, Adasum, Min, Max, Product)
+
+
+def resolve_op(op: int | None, average: bool | None = None) -> int:
+    """The operator that a call's `op` and deprecated `average` arguments ask for."""
+    if average is not None:
+        if op is not None:
+            raise ValueError("Both `op` and `average` were given. Pass only `op`.")
+        warnings.warn(
+            "`average` is deprecated: pass op=Average or op=Sum.", DeprecationWarning, stacklevel=3
+        )
+        return Average if average else Sum
+    if op is None:
+        return Average
+    if op not in _ALL:
+        raise ValueError(
+            f"op must be Roundel's Average, Sum, Adasum, Min, Max or Product, not {op!r}."
+        )
+    return op
