@@ -13,6 +13,7 @@ from roundel.torch.optimizer.cohort import Bucket, Cohort
 from roundel.torch.optimizer.flight import Flight
 from roundel.torch.optimizer.hub import Hub, Place, running_hub
 from roundel.torch.optimizer.slot import Holds, Slot
+from roundel.torch.optimizer.untraced import untraced
 
 
 class BackwardPass:
@@ -28,6 +29,7 @@ class BackwardPass:
         self._accumulated: set[Slot] = set()
         self._set_aside: list[Slot] = []
 
+    @untraced
     def before_accumulating(self, slot: Slot, incoming: Tensor | None) -> Tensor | None:
         """Also runs under `autograd.grad`, which accumulates nothing."""
         if not slot.owners or incoming is None:
@@ -46,6 +48,7 @@ class BackwardPass:
             self._set_aside.append(slot)
         return incoming.clone() if _may_be_shared(incoming) else None
 
+    @untraced
     def after_accumulating(self, slot: Slot, parameter: Tensor) -> None:
         gradient = parameter.grad
         if not slot.owners or gradient is None:
@@ -84,11 +87,12 @@ class BackwardPass:
     def _watch_task(self) -> None:
         task = torch._C._current_graph_task_id()
         if task not in self._tasks:
-            callback = functools.partial(_untraced(self._end_task), task)
+            callback = functools.partial(self._end_task, task)
             # If backward raises, autograd drops the callback without calling it.
-            self._tasks[task] = weakref.ref(callback, _untraced(self._abandon))
+            self._tasks[task] = weakref.ref(callback, self._abandon)
             torch.autograd.Variable._execution_engine.queue_callback(callback)
 
+    @untraced
     def _end_task(self, task: int) -> None:
         if self._tasks.pop(task, None) is None or self._tasks:
             return
@@ -96,7 +100,7 @@ class BackwardPass:
         if enclosing_node is None:
             self._finish()
         else:
-            _once_after(enclosing_node, _untraced(self._watch_task))
+            _once_after(enclosing_node, self._watch_task)
 
     def _finish(self) -> None:
         hubs, accumulated, set_aside = self._hubs, self._accumulated, self._set_aside
@@ -114,6 +118,7 @@ class BackwardPass:
         finally:
             _drop_local_parts(set_aside)
 
+    @untraced
     def _abandon(self, _callback: object) -> None:
         hubs, set_aside = self._hubs, self._set_aside
         self._start_afresh()
@@ -153,6 +158,7 @@ def _may_be_shared(incoming: Tensor) -> bool:
 def _once_after(node: Any, action: Callable[[], None]) -> None:
     """Run `action` in the task that is running `node`, once the node has returned."""
 
+    @untraced
     def run(*_gradients: object) -> None:
         for handle in handles:
             handle.remove()
@@ -161,12 +167,6 @@ def _once_after(node: Any, action: Callable[[], None]) -> None:
     # Early versions of torch ignore a hook that is added to a node while it runs.
     successors = [successor for successor, _ in node.next_functions if successor is not None]
     handles = [node.register_hook(run), *(each.register_prehook(run) for each in successors)]
-
-
-@functools.cache
-def _untraced(method: Callable[..., Any]) -> Callable[..., Any]:
-    """If a compiled function calls `backward`, `torch.compile` would try to trace the hooks too."""
-    return torch.compiler.disable(method)
 
 
 _pass = BackwardPass()
@@ -180,13 +180,15 @@ def slot_of(parameter: Tensor) -> Slot:
         return slot
     slot = _slots[id(parameter)] = Slot(parameter)
     if parameter.is_leaf and (parameter.is_floating_point() or parameter.is_complex()):
-        trainable = parameter.requires_grad
-        parameter.requires_grad_(True)
-        parameter.register_hook(
-            unserializable_hook(functools.partial(_untraced(_pass.before_accumulating), slot))
-        )
-        parameter.register_post_accumulate_grad_hook(
-            functools.partial(_untraced(_pass.after_accumulating), slot)
-        )
-        parameter.requires_grad_(trainable)
+        _install_hooks(parameter, slot)
     return slot
+
+
+def _install_hooks(parameter: Any, slot: Slot) -> None:
+    before = functools.partial(_pass.before_accumulating, slot)
+    after = functools.partial(_pass.after_accumulating, slot)
+    trainable = parameter.requires_grad
+    parameter.requires_grad_(True)  # A frozen parameter refuses new hooks, but keeps old ones.
+    parameter.register_hook(unserializable_hook(before))  # type: ignore[no-untyped-call]
+    parameter.register_post_accumulate_grad_hook(after)
+    parameter.requires_grad_(trainable)

@@ -19,6 +19,7 @@ from roundel.torch.optimizer.arguments import Groups, check_groups, checked_name
 from roundel.torch.optimizer.cohort import Method, Policy
 from roundel.torch.optimizer.hub import Hub, Place, hub_of
 from roundel.torch.optimizer.reducer import Reducer
+from roundel.torch.optimizer.untraced import untraced
 
 Closure = Callable[[], Any]
 
@@ -60,7 +61,7 @@ class WrappedOptimizer(Optimizer):
         policy.passes_per_step = checked_passes(passes)
         policy.passes = 0
 
-    @torch._disable_dynamo  # Here and below: `torch.compile` is to trace the plain step alone.
+    @untraced
     def synchronize(self) -> None:
         """Wait for all ranks, and reduce whatever gradients have not been reduced yet."""
         if self._combines_updates():
@@ -94,7 +95,7 @@ class WrappedOptimizer(Optimizer):
         self._after_step(hub)
         return loss
 
-    @torch._disable_dynamo
+    @untraced
     def zero_grad(self, *args: Any, **kwargs: Any) -> None:
         """Allowed at any moment."""
         self._plain.zero_grad(self, *args, **kwargs)
@@ -124,7 +125,7 @@ class WrappedOptimizer(Optimizer):
     def _combines_updates(self) -> bool:
         return self._reducer.policy.method.op == Adasum and self._reducer.hub is not None
 
-    @torch._disable_dynamo
+    @untraced
     def _before_step(self, closure: Closure | None) -> tuple[Hub | None, Closure | None]:
         hub = self._hub()
         if self._synchronized and not self._skipping:
@@ -139,7 +140,7 @@ class WrappedOptimizer(Optimizer):
         self._settle(hub)
         return hub, None if closure is None else functools.partial(self._evaluate, hub, closure)
 
-    @torch._disable_dynamo
+    @untraced
     def _after_step(self, hub: Hub | None) -> None:
         self._synchronized = False
         if hub is not None:
@@ -153,7 +154,7 @@ class WrappedOptimizer(Optimizer):
             scaling = [None if value is None else float(value) for value in scaling]
             self._reducer.meet(hub, Place.STEP, scaling)
 
-    @torch._disable_dynamo
+    @untraced
     def _evaluate(self, hub: Hub, closure: Closure) -> Any:
         loss = closure()
         self._settle(hub)
@@ -187,7 +188,7 @@ def _wrapped_class(plain: type[Optimizer]) -> type[WrappedOptimizer]:
 
 
 def _blank(plain: type[Optimizer]) -> WrappedOptimizer:
-    return object.__new__(_wrapped_class(plain))
+    return object.__new__(_wrapped_class(cast(type, plain)))
 
 
 def _plain_attributes(attributes: dict[str, Any]) -> dict[str, Any]:
