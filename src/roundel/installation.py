@@ -4,17 +4,19 @@ import os
 import sys
 import warnings
 
+_RECORD_SUFFIXES = (".dist-info", ".egg-info", ".egg")
+
 
 def warn_if_horovod_is_installed() -> None:
     """Both distributions own the `horovod` package and `horovodrun`, and overwrite each other."""
     # By name, because importing importlib.metadata would double the cost of importing Roundel.
     for folder in sys.path:
         try:
-            entries = os.listdir(folder)
+            entries = os.listdir(folder or os.curdir)
         except OSError:
             continue
         for entry in entries:
-            if entry.startswith("horovod-") and entry.endswith((".dist-info", ".egg-info", ".egg")):
+            if entry.startswith(("horovod-", "horovod.")) and entry.endswith(_RECORD_SUFFIXES):
                 warnings.warn(
                     f"The real Horovod is installed too ({os.path.join(folder, entry)}). It and "
                     "Roundel both provide `horovod` and `horovodrun`, so you may get either, or "

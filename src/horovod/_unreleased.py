@@ -1,0 +1,8 @@
+"""What to say about the parts of Horovod that Roundel does not offer."""
+
+
+def refusal(module: str) -> str:
+    return (
+        f"{module} is not in this release of Roundel, which stands in for Horovod here. It offers "
+        "horovod.torch and horovod.run, without elastic mode."
+    )

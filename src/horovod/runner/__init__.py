@@ -1,0 +1,3 @@
+from roundel import run
+
+__all__ = ["run"]

@@ -1,0 +1,14 @@
+"""`python -m horovod.runner.launch` is `horovodrun`."""
+
+import sys
+
+from roundel.cli import horovodrun
+
+
+def run_commandline() -> None:
+    if status := horovodrun():
+        sys.exit(status)
+
+
+if __name__ == "__main__":
+    run_commandline()

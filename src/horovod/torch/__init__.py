@@ -1,0 +1,17 @@
+from typing import TYPE_CHECKING
+
+from horovod._unreleased import refusal
+from horovod.torch import compression as compression
+from horovod.torch import functions as functions
+from horovod.torch import mpi_ops as mpi_ops
+from horovod.torch import optimizer as optimizer
+from horovod.torch import sync_batch_norm as sync_batch_norm
+from roundel.torch import *
+
+if not TYPE_CHECKING:  # A type checker would take it to mean that every name exists.
+
+    def __getattr__(name):
+        # An AttributeError either way, so that hasattr(hvd, "elastic") is a working test.
+        if name == "elastic":
+            raise AttributeError(refusal(f"{__name__}.elastic"))
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

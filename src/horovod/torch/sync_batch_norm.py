@@ -1,0 +1,3 @@
+from roundel.torch import SyncBatchNorm
+
+__all__ = ["SyncBatchNorm"]
