@@ -1,8 +1,8 @@
 """Makes every rank's model and optimizer equal to the root's."""
 
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor
@@ -10,8 +10,10 @@ from torch import Tensor
 from roundel.collectives import synchronize
 from roundel.errors import HorovodInternalError, MismatchError
 from roundel.objects import allgather_object, broadcast_object
-from roundel.runtime import state
 from roundel.torch import ops
+
+# A parameter group, or a part of an optimizer's state.
+_Table = dict[Any, Any]
 
 
 def broadcast_parameters(
@@ -43,68 +45,108 @@ def broadcast_optimizer_state(
     programs expect; `model` tells which of those must be sparse.
     """
     groups = optimizer.param_groups
-    sizes = [len(group["params"]) for group in groups]
-    reports = allgather_object((sizes, not optimizer.state), "broadcast_optimizer_state")
-    for rank, (theirs, _) in enumerate(reports):
-        if theirs != reports[0][0]:
-            raise MismatchError(
-                f"broadcast_optimizer_state: the parameter groups have {theirs} tensors on rank "
-                f"{rank} but {reports[0][0]} on rank 0. Build the same optimizer on every rank."
-            )
     parameters = [parameter for group in groups for parameter in group["params"]]
+    sizes = [len(group["params"]) for group in groups]
+    shapes = [tuple(parameter.shape) for parameter in parameters]
+    reports = allgather_object((sizes, shapes, not optimizer.state), "broadcast_optimizer_state")
+    all_sizes, all_shapes, stateless = zip(*reports, strict=True)
+    _check_same_parameters(all_sizes, all_shapes)
+
     # An optimizer's state is a defaultdict: looking a parameter up would add it.
-    tables = [*groups, *(optimizer.state.get(parameter, {}) for parameter in parameters)]
-    outlines = broadcast_object(list(map(_outline, tables)), root_rank, "optimizer_state")
-    if state.rank() != root_rank:
-        for table, outline in zip(tables, outlines, strict=True):
-            _reshape(table, outline)
-        for parameter, table in zip(parameters, tables[len(groups) :], strict=True):
-            if table:
-                optimizer.state[parameter] = table
-            else:
-                optimizer.state.pop(parameter, None)
-    tensors = {
-        f"optimizer.{index}.{key}": tables[index][key]
-        for index, outline in enumerate(outlines)
-        for key, value in outline.items()
-        if isinstance(value, _Placeholder)
-    }
-    _broadcast_all(tensors, root_rank)
-    if any(empty for _, empty in reports):
+    per_parameter = [optimizer.state.get(parameter, {}) for parameter in parameters]
+    # Some optimizers keep entries of their own beside those of the parameters.
+    tables: list[_Table] = [*groups, optimizer.state, *per_parameter]
+    outlines = broadcast_object(_outlines(tables), root_rank, "optimizer_state")
+    _broadcast_all(_reshape(tables, outlines), root_rank)
+    for parameter, table in zip(parameters, per_parameter, strict=True):
+        if table:
+            optimizer.state[parameter] = table
+        else:
+            optimizer.state.pop(parameter, None)
+    if any(stateless):
         _fill_missing_gradients(optimizer, parameters, model)
+
+
+def _check_same_parameters(
+    sizes: Sequence[list[int]], shapes: Sequence[list[tuple[int, ...]]]
+) -> None:
+    """Both are indexed by rank: the lengths of the groups, and the shapes of their parameters."""
+    for rank in range(1, len(sizes)):
+        if sizes[rank] != sizes[0]:
+            raise MismatchError(
+                f"broadcast_optimizer_state: the parameter groups have {sizes[rank]} tensors on "
+                f"rank {rank} but {sizes[0]} on rank 0. Build the same optimizer on every rank."
+            )
+        for index, (theirs, first) in enumerate(zip(shapes[rank], shapes[0], strict=True)):
+            if theirs != first:
+                raise MismatchError(
+                    f"broadcast_optimizer_state: parameter {index} has shape {theirs} on rank "
+                    f"{rank} but {first} on rank 0. Build the same model on every rank."
+                )
 
 
 @dataclass
 class _Placeholder:
-    """Stands for a dense tensor, which travels apart from the pickled rest."""
+    """Stands for one dense tensor of the root, which travels apart from the pickled rest."""
 
+    name: str
     shape: torch.Size
     dtype: torch.dtype
     # Fused optimizers expect their state to be laid out like its parameter.
-    strides: tuple[int, ...] = field(compare=False)
+    strides: tuple[int, ...]
+
+    def fits(self, value: object) -> bool:
+        return _is_dense(value) and (value.shape, value.dtype) == (self.shape, self.dtype)
+
+    def allocate(self) -> Tensor:
+        return torch.empty_strided(self.shape, self.strides, dtype=self.dtype)
 
 
-def _placeholder(value: object) -> _Placeholder | None:
-    if isinstance(value, Tensor) and value.layout is torch.strided:
-        return _Placeholder(
-            value.shape, value.dtype, torch.empty_like(value, device="meta").stride()
-        )
-    return None
+def _is_dense(value: object) -> TypeGuard[Tensor]:
+    return isinstance(value, Tensor) and value.layout is torch.strided
 
 
-def _outline(table: dict[str, Any]) -> dict[str, Any]:
-    return {key: _placeholder(value) or value for key, value in table.items() if key != "params"}
+def _own_keys(table: _Table) -> list[Any]:
+    """All but those that refer to this rank's parameters."""
+    return [key for key in table if not isinstance(key, Tensor) and key != "params"]
 
 
-def _reshape(table: dict[str, Any], outline: dict[str, Any]) -> None:
-    """Give `table` the root's keys and plain values, keeping the tensors that already fit."""
-    for key in table.keys() - outline.keys() - {"params"}:
-        del table[key]
-    for key, value in outline.items():
-        if not isinstance(value, _Placeholder):
+def _outlines(tables: list[_Table]) -> list[_Table]:
+    """The tables, with one placeholder for each dense tensor, however often that appears."""
+    placeholders: dict[Tensor, _Placeholder] = {}
+
+    def outline(name: str, value: Any) -> Any:
+        if not _is_dense(value):
+            return value
+        strides = torch.empty_like(value, device="meta").stride()
+        return placeholders.setdefault(value, _Placeholder(name, value.shape, value.dtype, strides))
+
+    return [
+        {key: outline(f"optimizer.{index}.{key}", table[key]) for key in _own_keys(table)}
+        for index, table in enumerate(tables)
+    ]
+
+
+def _reshape(tables: list[_Table], outlines: list[_Table]) -> dict[str, Tensor]:
+    """Give the tables the root's keys and plain values. Returns the tensors to fill, by name.
+
+    A tensor that fits is kept, but for one placeholder only: groups may share a learning rate on
+    this rank and have different ones on the root.
+    """
+    tensors: dict[str, Tensor] = {}
+    taken: set[Tensor] = set()
+    for table, outline in zip(tables, outlines, strict=True):
+        for key in set(_own_keys(table)) - outline.keys():
+            del table[key]
+        for key, value in outline.items():
+            if isinstance(value, _Placeholder):
+                if value.name not in tensors:
+                    reusable = value.fits(table.get(key)) and table[key] not in taken
+                    tensors[value.name] = table[key] if reusable else value.allocate()
+                    taken.add(tensors[value.name])
+                value = tensors[value.name]
             table[key] = value
-        elif _placeholder(table.get(key)) != value:
-            table[key] = torch.empty_strided(value.shape, value.strides, dtype=value.dtype)
+    return tensors
 
 
 def _fill_missing_gradients(
