@@ -35,6 +35,14 @@ View view_of(const dlpack::Tensor& tensor) {
   return view;
 }
 
+[[noreturn]] void explain_refusal(nb::handle exception) {
+  const std::string text = nb::str(exception).c_str();
+  throw Error(ErrorKind::Invalid, "the framework cannot hand this tensor over (",
+              text.substr(0, text.find('\n')),
+              "). Pass a dense tensor in CPU memory; for a sparse one, call to_dense() or use "
+              "sparse_allreduce_async.");
+}
+
 // Looked up once for each run of tensors of one class. The table lives as long as the process.
 const dlpack::ExchangeApi* exchange_api(nb::handle source) {
   static nb::handle cached_class;
@@ -122,10 +130,11 @@ View take_tensor(nb::handle source, bool writable, std::vector<Lease>& leases) {
   }
   if (const dlpack::ExchangeApi* api = exchange_api(source)) {
     dlpack::Versioned* managed = nullptr;
-    if (api->from_object(source.ptr(), &managed) != 0) throw nb::python_error();
+    if (api->from_object(source.ptr(), &managed) != 0) explain_refusal(nb::python_error().value());
     leases.emplace_back(managed, release<dlpack::Versioned>);
     return view_of(managed->tensor);
   }
+  if (PyExceptionInstance_Check(source.ptr())) explain_refusal(source);
   return take_buffer(source, writable, leases);
 }
 

@@ -5,7 +5,6 @@ from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
-from torch.utils.dlpack import to_dlpack
 
 from roundel import _core
 from roundel.collectives import Call, Collectives, LazyViewError
@@ -25,17 +24,17 @@ class _TensorCollectives(Collectives[Tensor]):
     def export(self, tensor: Tensor, writable: bool = False) -> object:
         if not isinstance(tensor, Tensor):
             raise TypeError(f"Expected a torch.Tensor, not {type(tensor)}.")
-        if tensor.layout is not torch.strided:
-            raise ValueError(
-                f"A tensor of layout {tensor.layout} cannot be sent as it is. Call to_dense(), or "
-                "use sparse_allreduce_async."
-            )
         # DLPack passes over these flags without a word.
         if tensor.is_conj() or tensor.is_neg():
             if writable:
                 raise LazyViewError
             tensor = tensor.detach().resolve_conj().resolve_neg()
-        return tensor if _HAS_EXCHANGE_API else to_dlpack(tensor)
+        if _HAS_EXCHANGE_API:
+            return tensor
+        try:
+            return torch._C._to_dlpack(tensor)
+        except (BufferError, RuntimeError) as refusal:
+            return refusal  # For the core to explain, as it does when the exchange API refuses.
 
     def empty_like(self, tensor: Tensor) -> Tensor:
         return torch.empty_like(tensor)

@@ -1,0 +1,91 @@
+"""What one process computes from all ranks' inputs, and inputs that any rank can rebuild."""
+
+import functools
+
+import ml_dtypes
+import numpy as np
+
+from roundel import Average, Max, Min, Product, Sum
+
+SIZES = [1, 2, 3, 4, 5]
+OPS = [Sum, Average, Min, Max, Product]
+INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
+FLOATS = ["float16", "bfloat16", "float32", "float64", "longdouble"]
+COMPLEX = ["complex64", "complex128", "clongdouble"]
+DTYPES = ["bool", *INTEGERS, *FLOATS, *COMPLEX]
+# Elements: few enough to travel with the announcement, and enough for several staged chunks.
+SMALL, LARGE = 67, 70_001
+
+_COMBINE = {Sum: np.add, Average: np.add, Min: np.minimum, Max: np.maximum, Product: np.multiply}
+
+
+def ops_for(dtype):
+    if dtype == "bool":
+        return [Sum, Min, Max, Product]
+    return [Sum, Average, Product] if dtype in COMPLEX else OPS
+
+
+def sample(dtype, shape, *seed):
+    """Integers cover their whole range, so that sums wrap."""
+    random = np.random.default_rng(seed)
+    if dtype in INTEGERS:
+        limits = np.iinfo(dtype)
+        return np.asarray(random.integers(limits.min, limits.max, shape, dtype, endpoint=True))
+    if dtype == "bool":
+        return np.asarray(random.random(shape) < 0.5)
+    if dtype in COMPLEX:
+        # Whole numbers, because NumPy may round a complex product in another way.
+        return np.asarray(random.integers(-3, 4, shape) + 1j * random.integers(-3, 4, shape), dtype)
+    return np.asarray(random.standard_normal(shape)).astype(dtype)
+
+
+def reduced(inputs, op, members=None):
+    """Combined in rank order, with 16-bit floats accumulated in float32: exact to the bit."""
+    dtype, members = inputs[0].dtype, members or len(inputs)
+    if op == Average and dtype.kind in "iu":
+        total = np.asarray(sum(values.astype(object) for values in inputs), object)
+        return np.where(total < 0, -(-total // members), total // members).astype(dtype)
+    wide = np.float32 if dtype in (np.float16, ml_dtypes.bfloat16) else dtype
+    with np.errstate(all="ignore"):
+        result = np.array(
+            functools.reduce(_COMBINE[op], (values.astype(wide) for values in inputs))
+        )
+        if op == Average:
+            for part in (result.real, result.imag) if dtype.kind == "c" else (result,):
+                part /= members
+        return result.astype(dtype)
+
+
+def adasum(inputs):
+    level = [values.astype(np.float64) for values in inputs]
+    while len(level) > 1:
+        level = [_adasum_pair(*level[i : i + 2]) for i in range(0, len(level), 2)]
+    return level[0]
+
+
+def _adasum_pair(a, b=None):
+    if b is None:
+        return a
+    dot = (a * b).sum()
+    return sum(x * (1 - dot / (2 * (x * x).sum()) if x.any() else 1) for x in (a, b))
+
+
+def assert_same(actual, expected, note=""):
+    assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape), note
+    if expected.dtype == ml_dtypes.bfloat16:
+        actual, expected = actual.astype(np.float32), expected.astype(np.float32)
+    if not np.array_equal(actual, expected):
+        np.testing.assert_array_equal(actual, expected, err_msg=str(note))
+
+
+def layouts(values):
+    """Writable arrays that equal `values` and lie differently in memory."""
+    yield values.copy()
+    yield np.array(values, order="F")
+    gapped = np.empty([2 * extent for extent in values.shape], values.dtype)
+    backwards = gapped[(..., *[slice(None, None, -2)] * values.ndim)]
+    backwards[...] = values
+    yield backwards
+    unaligned = np.empty(values.nbytes + 1, np.uint8)[1:].view(values.dtype).reshape(values.shape)
+    unaligned[...] = values
+    yield unaligned

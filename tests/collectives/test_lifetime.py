@@ -1,0 +1,147 @@
+"""Starting and stopping, and what a running job holds."""
+
+import shutil
+import subprocess
+import sys
+import time
+
+import numpy as np
+import psutil
+import pytest
+from harness import reinitialized
+from reference import LARGE
+
+import roundel
+from roundel import HorovodInternalError, Sum
+
+MIB = 2**20
+
+
+def before_init():
+    with reinitialized():
+        roundel.shutdown()
+        roundel.shutdown()
+        assert not roundel.is_initialized()
+        for call in (roundel.rank, roundel.size, roundel.local_rank, roundel.cross_size):
+            with pytest.raises(ValueError, match="Horovod has not been initialized"):
+                call()
+        with pytest.raises(HorovodInternalError, match="Horovod has not been initialized"):
+            roundel.allreduce(np.ones(1))
+
+
+def test_calls_before_init_say_so(job):
+    job(2).run(before_init)
+
+
+def places():
+    roundel.init()
+    functions = "rank size local_rank local_size cross_rank cross_size is_homogeneous"
+    return [getattr(roundel, name)() for name in functions.split()]
+
+
+def test_ranks_and_sizes(job):
+    assert job(3).run(places) == [[rank, 3, rank, 3, 0, 1, True] for rank in range(3)]
+
+
+def test_a_script_runs_alone_without_a_launcher():
+    program = "import roundel as r; r.init(); print(r.size(), r.allreduce(3, postscale_factor=2))"
+    assert (
+        subprocess.check_output([sys.executable, "-c", program], text=True, timeout=60) == "1 6\n"
+    )
+
+
+def generations():
+    def held():
+        process = psutil.Process()
+        shared = [m for m in process.memory_maps(grouped=False) if "memfd:" in m.path]
+        return process.num_fds(), process.num_threads(), len(shared)
+
+    before = held()
+    for _ in range(100):
+        roundel.allreduce_async(np.ones(LARGE), name=f"only on {roundel.rank()}")
+        roundel.barrier()
+        roundel.shutdown()
+        roundel.init()
+        handle = roundel.allreduce_async(np.ones(LARGE), op=Sum)
+        assert (handle, roundel.synchronize(handle)[-1]) == (1, roundel.size())
+    return before, held()
+
+
+def test_shutdown_and_init_any_number_of_times_leak_nothing(fresh_job):
+    for before, after in fresh_job(3).run(generations):
+        assert before == after
+
+
+def idle():
+    # Pending work that a peer has yet to submit must not keep a thread busy either.
+    roundel.allreduce_async(np.ones(1), name=f"only on {roundel.rank()}")
+    roundel.barrier()
+    time.sleep(0.1)
+    start = time.process_time()
+    time.sleep(2)
+    return (time.process_time() - start) / 2
+
+
+def test_an_idle_job_uses_under_one_percent_of_a_core(fresh_job):
+    assert max(fresh_job(2).run(idle)) < 0.01
+
+
+def resident_memory():
+    """Resident bytes beyond the tensors: after a warm-up, and after 100,000 more operations."""
+    values = np.ones(4 * LARGE, np.float32)
+    roundel.shutdown()
+    start = psutil.Process().memory_info().rss
+    roundel.init()
+
+    def operate(numbers):
+        for i in numbers:
+            # New names and shapes all the time, which the caches must forget again.
+            part = values[: LARGE if i % 50 == 0 else i % 5000]
+            roundel.synchronize(roundel.allreduce_async_(part, name=f"tensor {i}"))
+            roundel.allgather(part)
+        return psutil.Process().memory_info().rss - start
+
+    return operate(range(10_000)), operate(range(10_000, 60_000))
+
+
+def test_memory_is_bounded_and_flat(fresh_job):
+    for warm, later in fresh_job(2).run(resident_memory):
+        assert later < 32 * MIB
+        assert later - warm < MIB
+
+
+def freed_results():
+    start = psutil.Process().memory_info().rss
+    roundel.allgather(np.ones(64 * MIB, np.uint8))
+    while psutil.Process().memory_info().rss > start + 16 * MIB:
+        time.sleep(0.05)
+    return True
+
+
+def test_the_memory_of_a_freed_result_goes_back_to_the_system(job):
+    assert job(2).run(freed_results) == [True, True]
+
+
+def crowd():
+    values = np.ones(LARGE)
+    for _ in range(300):
+        roundel.allreduce_(values)
+        roundel.barrier()
+    return roundel.allreduce(values, op=Sum)[-1]
+
+
+def test_eight_ranks_share_the_cores(fresh_job):
+    assert fresh_job(8).run(crowd) == [8] * 8
+
+
+def test_a_tiny_dev_shm_is_enough_and_stays_empty():
+    program = (
+        "import os, numpy, roundel as r; r.init();"
+        "print(r.allreduce_(numpy.ones(2**24), op=r.Sum).min(), os.listdir('/dev/shm'))"
+    )
+    job = [sys.executable, "-m", "roundel", "run", "-np", "2", sys.executable, "-c", program]
+    shell = ["sh", "-c", 'mount -t tmpfs -o size=1m none /dev/shm && exec "$@"', "sh", *job]
+    command = ["unshare", "--map-root-user", "--mount", *shell]
+    if not shutil.which("unshare") or subprocess.run([*command[:3], "true"]).returncode:
+        pytest.skip("this system does not let a user make a mount namespace")
+    assert subprocess.check_output(command, text=True, timeout=60).count("2.0 []") == 2
