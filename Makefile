@@ -1,0 +1,60 @@
+# Every target sets up what it needs, in .venv. It takes Python 3.10+ and a C++20 compiler.
+
+PYTHON ?= python3
+TORCH ?= torch==2.13.0
+
+VENV := $(CURDIR)/.venv
+export PATH := $(VENV)/bin:$(PATH)
+PIP_INSTALL := .venv/bin/python -m pip install --quiet --disable-pip-version-check
+
+CXX_FILES := $(shell find core -name '*.cc' -o -name '*.h')
+# With the folders, whose times change when a file is removed.
+BUILD_INPUTS := pyproject.toml CMakeLists.txt $(shell find core -path core/tests -prune -o -print)
+
+.PHONY: demo test lint bench compiler
+
+demo: .venv/with-examples
+	.venv/bin/roundel run -np 2 .venv/bin/python examples/pytorch_digits.py
+
+test: .venv/with-test
+	.venv/bin/python -m pytest
+
+lint: .venv/with-lint
+	.venv/bin/ruff check
+	.venv/bin/ruff format --check
+	.venv/bin/mypy
+	@echo clang-format
+	@.venv/bin/clang-format --dry-run -Werror $(CXX_FILES)
+	.venv/bin/cmake -S . -B build/lint -G Ninja --log-level=WARNING -DCMAKE_BUILD_TYPE=Release \
+		-DROUNDEL_WERROR=ON -DCMAKE_EXPORT_COMPILE_COMMANDS=ON \
+		-DPython_EXECUTABLE="$(VENV)/bin/python" \
+		-Dnanobind_DIR="$$(.venv/bin/python -m nanobind --cmake_dir)"
+	.venv/bin/cmake --build build/lint
+	@echo clang-tidy
+	@printf '%s\n' $(filter-out core/tests/% %.h,$(CXX_FILES)) | \
+		xargs -P 2 -n 1 .venv/bin/clang-tidy -p build/lint --quiet --warnings-as-errors='*'
+
+bench: .venv/with-examples
+	.venv/bin/python -m benchmarks.peers
+	.venv/bin/python -m benchmarks
+
+compiler:
+	@command -v $${CXX:-c++} >/dev/null || { \
+		echo "Roundel needs a C++20 compiler, and there is no '$${CXX:-c++}' on PATH." >&2; \
+		echo "Install one (apt install g++, dnf install gcc-c++), or name it in CXX." >&2; \
+		exit 1; }
+
+# PyTorch comes first and by version, or the extras would choose one. The build tools are
+# installed, instead of being fetched for each build, so that a rebuild compiles only what changed.
+.venv/base: | compiler
+	$(PYTHON) -m venv .venv
+	@echo "Installing PyTorch and the build tools. This takes a few minutes, once."
+	$(PIP_INSTALL) "$(TORCH)"
+	$(PIP_INSTALL) scikit-build-core nanobind cmake ninja
+	@touch $@
+
+# Editable, so a change to Python code needs no rebuild. The stem names the extra.
+.venv/with-%: .venv/base $(BUILD_INPUTS) | compiler
+	@echo "Building Roundel and installing its '$*' extra."
+	$(PIP_INSTALL) --no-build-isolation --editable ".[$*]"
+	@touch $@
