@@ -215,6 +215,21 @@ def test_adding_freezing_and_unfreezing(job, directly):
     check(job(2), changing_parameters, environment=SMALL_BUCKETS, directly=directly)
 
 
+def added_group_in_first_pass_only(world):
+    first, added = mlp(0), mlp(1)
+    optimizer = world.wrap(sgd(first.parameters()), backward_passes_per_step=2)
+    optimizer.add_param_group({"params": added.parameters()})
+    world.backward(losses(added, 0))
+    world.backward(losses(first, 1))
+    nn.utils.clip_grad_norm_([*first.parameters(), *added.parameters()], 0.1)
+    optimizer.step()
+    return first, added
+
+
+def test_the_last_pass_also_reduces_groups_that_it_did_not_touch(job):
+    check(job(2), added_group_in_first_pass_only)
+
+
 def checkpointed(world, reentrant, op, passes):
     """One block serves three times, so reentrant backward accumulates its gradient thrice."""
     model = mlp(widths=(4, 8, 8, 8, 2))

@@ -106,12 +106,12 @@ class BackwardPass:
         hubs, accumulated, set_aside = self._hubs, self._accumulated, self._set_aside
         self._start_afresh()
         # A reduced part can return to `p.grad` only by way of a round, so that forces one.
-        forced = {slot.cohort for slot in set_aside if slot in accumulated}
+        forced = {slot.cohort.policy for slot in set_aside if slot in accumulated}
         wanted: dict[Hub, list[Slot]] = {}
-        for cohort, hub in hubs.items():
-            if hub is not None and cohort.policy.due and (hub.wait_in_backward or cohort in forced):
+        for policy, hub in {cohort.policy: hub for cohort, hub in hubs.items()}.items():
+            if hub is not None and policy.due and (hub.wait_in_backward or policy in forced):
                 slots = wanted.setdefault(hub, [])
-                slots += [s for s in cohort.slots if s.dirty or s in accumulated]
+                slots += [s for s in hub.slots_under(policy) if s.dirty or s in accumulated]
         try:
             for hub in sorted(wanted, key=lambda hub: hub.process_set.process_set_id or 0):
                 hub.round(Place.BACKWARD, wanted[hub])

@@ -27,7 +27,7 @@ from roundel.runtime import state
 from roundel.runtime.process_sets import ProcessSet
 from roundel.torch import ops
 from roundel.torch.optimizer import report
-from roundel.torch.optimizer.cohort import Bucket, Cohort, cohorts_in_use, digest
+from roundel.torch.optimizer.cohort import Bucket, Cohort, Policy, cohorts_in_use, digest
 from roundel.torch.optimizer.flight import Flight, start_deliveries
 from roundel.torch.optimizer.slot import Slot
 
@@ -80,6 +80,10 @@ class Hub:
             key = digest((cohort.signature, self._occurrences[cohort.signature]))
             cohort.plan(key, self._bucket_bytes)
             self._cohorts[key] = cohort
+
+    def slots_under(self, policy: Policy) -> list[Slot]:
+        cohorts = [cohort for cohort in self._cohorts.values() if cohort.policy is policy]
+        return [slot for cohort in cohorts for slot in cohort.slots]
 
     def spoil_flights(self, slots: Collection[Slot]) -> None:
         for bucket, flight in self.flights.items():
