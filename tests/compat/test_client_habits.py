@@ -1,7 +1,9 @@
 """What Lightning 1.9.5 and published research code assume of `horovod.torch`."""
 
+import functools
 import os
 
+import pytest
 import torch
 from torch import nn
 from torch.testing import assert_close
@@ -12,7 +14,7 @@ from horovod.torch import mpi_ops
 from horovod.torch.compression import Compression
 from horovod.torch.functions import broadcast_object
 
-STEPS = 3
+STEPS = 4
 
 
 def new_model(seed=0):
@@ -29,15 +31,15 @@ def loss_of(model, rank, step):
     return (model(torch.randn(3, 4, generator=generator, dtype=torch.float64)) - 1).square().mean()
 
 
-def assert_trained_like_one_process(model, passes=1):
+def assert_trained_like_one_process(model, zero_every=1):
     reference = new_model()
     optimizer = momentum_sgd(reference)
-    for step in range(STEPS * passes):
+    for step in range(STEPS):
+        if step % zero_every == 0:
+            optimizer.zero_grad()
         for rank in range(hvd.size()):
             (loss_of(reference, rank, step) / hvd.size()).backward()
-        if (step + 1) % passes == 0:
-            optimizer.step()
-            optimizer.zero_grad()
+        optimizer.step()
     assert_close(model.state_dict(), reference.state_dict())
 
 
@@ -55,9 +57,11 @@ def test_lightning_recognises_the_wrapper_and_finds_the_class_under_it(job):
     job(2).run(on_rank)
 
 
-def test_lightning_trains_through_a_proxy_that_copies_the_wrappers_attributes(job):
+@pytest.mark.parametrize("accumulated", [1, 2])
+def test_lightning_trains_through_a_proxy_that_copies_the_wrappers_attributes(job, accumulated):
     def proxy_of(optimizer):
-        class Proxy(type(optimizer)):
+        # Of the plain class, so that its `zero_grad` goes past the wrapper's.
+        class Proxy(type(optimizer).__bases__[0]):
             def __init__(self):
                 vars(self).update(vars(optimizer))
 
@@ -72,21 +76,25 @@ def test_lightning_trains_through_a_proxy_that_copies_the_wrappers_attributes(jo
         hvd.broadcast_parameters(model.state_dict(), root_rank=0)
         hvd.broadcast_optimizer_state(optimizer, root_rank=0)
         optimizer = hvd.DistributedOptimizer(
-            optimizer, backward_passes_per_step=2, named_parameters=list(model.named_parameters())
+            optimizer,
+            backward_passes_per_step=accumulated,
+            named_parameters=list(model.named_parameters()),
         )
         proxy = proxy_of(optimizer)
-        steps = iter(range(2 * STEPS))
 
-        def backward_and_synchronize():
-            loss_of(model, hvd.rank(), next(steps)).backward()
-            optimizer.synchronize()
-
-        with optimizer.skip_synchronize():
-            for _ in range(STEPS):
+        def closure(step):
+            loss = loss_of(model, hvd.rank(), step)
+            if step % accumulated == 0:
                 proxy.zero_grad()
-                backward_and_synchronize()
-                proxy.step(backward_and_synchronize)
-        assert_trained_like_one_process(model, passes=2)
+            loss.backward()
+            optimizer.synchronize()
+            return loss
+
+        # Lightning steps after every batch here, even while it accumulates.
+        with optimizer.skip_synchronize():
+            for step in range(STEPS):
+                proxy.step(functools.partial(closure, step))
+        assert_trained_like_one_process(model, zero_every=accumulated)
 
     job(2).run(on_rank)
 
