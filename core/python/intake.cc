@@ -35,14 +35,6 @@ View view_of(const dlpack::Tensor& tensor) {
   return view;
 }
 
-[[noreturn]] void explain_refusal(nb::handle exception) {
-  const std::string text = nb::str(exception).c_str();
-  throw Error(ErrorKind::Invalid, "the framework cannot hand this tensor over (",
-              text.substr(0, text.find('\n')),
-              "). Pass a dense tensor in CPU memory; for a sparse one, call to_dense() or use "
-              "sparse_allreduce_async.");
-}
-
 // Looked up once for each run of tensors of one class. The table lives as long as the process.
 const dlpack::ExchangeApi* exchange_api(nb::handle source) {
   static nb::handle cached_class;
@@ -75,10 +67,12 @@ std::optional<DType> dtype_of(std::string_view format, size_t bytes) {
   return among("?") ? find_dtype(Family::Bool, bytes) : std::nullopt;
 }
 
-View take_buffer(nb::handle source, bool writable, std::vector<Lease>& leases) {
+std::optional<View> take_buffer(nb::handle source, bool writable, std::vector<Lease>& leases) {
   auto owned = std::make_unique<Py_buffer>();
-  if (PyObject_GetBuffer(source.ptr(), owned.get(), PyBUF_RECORDS_RO) != 0)
-    throw nb::python_error();
+  if (PyObject_GetBuffer(source.ptr(), owned.get(), PyBUF_RECORDS_RO) != 0) {
+    PyErr_Clear();
+    return std::nullopt;
+  }
   const Py_buffer& buffer = *owned;
   leases.emplace_back(owned.release(), [](void* pointer) {
     const std::unique_ptr<Py_buffer> held(static_cast<Py_buffer*>(pointer));
@@ -89,11 +83,7 @@ View take_buffer(nb::handle source, bool writable, std::vector<Lease>& leases) {
                 "the array is read-only. Copy it, or use the form that returns a new array.");
   }
   const auto dtype = dtype_of(buffer.format, buffer.itemsize);
-  if (!dtype) {
-    throw Error(ErrorKind::Invalid, "arrays of format '", buffer.format,
-                "' are not supported. Convert it to numbers in this machine's byte order, or send "
-                "it with broadcast_object or allgather_object.");
-  }
+  if (!dtype) return std::nullopt;
   View view;
   view.data = static_cast<std::byte*>(buffer.buf);
   view.dtype = *dtype;
@@ -113,29 +103,35 @@ DType dtype_named(std::string_view name) {
               "numbers, or send it with broadcast_object or allgather_object.");
 }
 
-View take_tensor(nb::handle source, bool writable, std::vector<Lease>& leases) {
-  if (PyCapsule_CheckExact(source.ptr())) {
-    auto* managed =
-        static_cast<dlpack::Managed*>(PyCapsule_GetPointer(source.ptr(), kFreshCapsule));
-    if (managed == nullptr) throw nb::python_error();
-    // The capsule stays unconsumed, so its own destructor releases the tensor.
-    leases.emplace_back(source.inc_ref().ptr(),
-                        [](void* capsule) { Py_DECREF(static_cast<PyObject*>(capsule)); });
-    return view_of(managed->tensor);
+std::optional<View> take_directly(nb::handle tensor, bool writable, std::vector<Lease>& leases) {
+  const dlpack::ExchangeApi* api = exchange_api(tensor);
+  if (api == nullptr) return take_buffer(tensor, writable, leases);
+  dlpack::Versioned* managed = nullptr;
+  if (api->from_object(tensor.ptr(), &managed) != 0) {
+    PyErr_Clear();  // The adapter's own export will explain.
+    return std::nullopt;
   }
-  if (PyTuple_CheckExact(source.ptr())) {
-    View view = take_buffer(source[0], writable, leases);
-    view.dtype = dtype_named(nb::cast<const char*>(source[1]));
-    return view;
+  leases.emplace_back(managed, release<dlpack::Versioned>);
+  return view_of(managed->tensor);
+}
+
+View take_exported(nb::handle exported, bool writable, std::vector<Lease>& leases) {
+  if (PyTuple_CheckExact(exported.ptr())) {
+    const DType dtype = dtype_named(nb::cast<const char*>(exported[1]));
+    std::optional<View> view = take_buffer(exported[0], writable, leases);
+    if (!view || info(view->dtype).bytes != info(dtype).bytes) {
+      throw Error(ErrorKind::Internal, "an adapter exported no buffer of ", info(dtype).name, ".");
+    }
+    view->dtype = dtype;
+    return std::move(*view);
   }
-  if (const dlpack::ExchangeApi* api = exchange_api(source)) {
-    dlpack::Versioned* managed = nullptr;
-    if (api->from_object(source.ptr(), &managed) != 0) explain_refusal(nb::python_error().value());
-    leases.emplace_back(managed, release<dlpack::Versioned>);
-    return view_of(managed->tensor);
-  }
-  if (PyExceptionInstance_Check(source.ptr())) explain_refusal(source);
-  return take_buffer(source, writable, leases);
+  auto* managed =
+      static_cast<dlpack::Managed*>(PyCapsule_GetPointer(exported.ptr(), kFreshCapsule));
+  if (managed == nullptr) throw nb::python_error();
+  // The capsule stays unconsumed, so its own destructor releases the tensor.
+  leases.emplace_back(exported.inc_ref().ptr(),
+                      [](void* capsule) { Py_DECREF(static_cast<PyObject*>(capsule)); });
+  return view_of(managed->tensor);
 }
 
 nb::capsule to_capsule(const View& view, std::shared_ptr<std::byte> memory) {

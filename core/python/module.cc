@@ -1,7 +1,6 @@
 // The module `roundel._core`. Its Python types are in src/roundel/_core.pyi.
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/optional.h>
-#include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
@@ -15,24 +14,14 @@ namespace {
 namespace nb = nanobind;
 using namespace nb::literals;
 
-// Memory that the engine allocated for a result.
-struct Output {
-  View view;
-  std::shared_ptr<std::byte> memory;
-
-  nb::dict as_bytes_interface() const {
-    nb::dict interface;
-    interface["version"] = 3;
-    interface["typestr"] = "|u1";
-    interface["shape"] = nb::make_tuple(element_count(view.shape) * info(view.dtype).bytes);
-    interface["data"] = nb::make_tuple(reinterpret_cast<uintptr_t>(view.data), false);
-    return interface;
-  }
-};
-
-// What Python calls the engine. Handles share its session, which so outlives them all.
 struct EngineObject {
   std::shared_ptr<Session> session;
+};
+
+// The way in for one process set.
+struct Port {
+  std::shared_ptr<Session> session;
+  uint32_t set;
 };
 
 void translate(const std::exception_ptr& thrown, void*) {
@@ -50,52 +39,56 @@ void translate(const std::exception_ptr& thrown, void*) {
   }
 }
 
-void finish_wait(nb::pointer_and_handle<Handle> self, bool submit) {
-  Handle& handle = *self.p;
-  handle.session->wait(handle.operation, submit, self.h);
-  if (handle.operation->error) throw Error(*handle.operation->error);
+ReduceOp op_of(nb::handle op) {
+  uint8_t number = 0;
+  if (op.is_none() || (nb::try_cast(op, number) && ReduceOp{number} <= ReduceOp::Product)) {
+    return ReduceOp{number};
+  }
+  throw Error(ErrorKind::Invalid,
+              "op must be Roundel's Average, Sum, Adasum, Min, Max or Product, not ",
+              nb::repr(op).c_str(), ".");
 }
 
-nb::object submit(const EngineObject& self, bool blocking, uint32_t set, const nb::list& inputs,
-                  const nb::list& outputs, uint8_t kind, std::optional<std::string_view> name,
-                  bool grouped, uint8_t op, double prescale, double postscale,
-                  std::optional<std::string_view> wire, int64_t subject, Dims numbers) {
-  self.session->release_finished();
-  nb::object object = nb::inst_alloc(nb::type<Handle>());
-  auto* handle = new (nb::inst_ptr<Handle>(object)) Handle(self.session);
-  nb::inst_mark_ready(object);
-
-  Request& request = handle->operation->request;
-  request.kind = static_cast<Kind>(kind);
-  request.set = set;
+nb::object submit(const Port& port, const Frontend& frontend, unsigned form, nb::handle tensors,
+                  std::optional<std::string_view> name, nb::handle detail, double prescale,
+                  double postscale, std::optional<std::string_view> wire) {
+  Handle handle;
+  Request& request = handle.operation->request;
+  request.set = port.set;
+  request.kind = static_cast<Kind>(form & kKindBits);
+  request.grouped = (form & kGrouped) != 0;
   request.name = name.value_or("");
-  request.grouped = grouped;
-  request.op = static_cast<ReduceOp>(op);
   request.prescale = prescale;
   request.postscale = postscale;
+  if (request.kind == Kind::Allreduce || request.kind == Kind::ReduceScatter) {
+    request.op = op_of(detail);
+  } else if (request.kind == Kind::Broadcast && !nb::try_cast(detail, request.subject)) {
+    throw Error(ErrorKind::Invalid, "root_rank must be a rank, not ", nb::repr(detail).c_str(),
+                ".");
+  } else if (request.kind == Kind::Alltoall && !detail.is_none()) {
+    request.numbers = nb::cast<Dims>(detail);
+  }
+  handle.attach(frontend, form, tensors);
+  describe_tensors(request, handle.operation->buffers,
+                   wire ? std::optional(dtype_named(*wire)) : std::nullopt);
+  if ((form & kAsynchronous) != 0) return nb::int_(port.session->start(std::move(handle)));
+  return port.session->run(std::move(handle));
+}
+
+nb::object meet(const Port& port, uint8_t kind, uint32_t subject, Dims ranks) {
+  Handle handle;
+  Request& request = handle.operation->request;
+  request.set = port.set;
+  request.kind = Kind{kind};
   request.subject = subject;
-  request.numbers = std::move(numbers);
+  request.numbers = std::move(ranks);
+  return port.session->run(std::move(handle));
+}
 
-  Buffers& buffers = handle->operation->buffers;
-  const bool in_place = outputs.size() == 0 && request.kind <= Kind::Broadcast;
-  try {
-    for (const nb::handle tensor : inputs) {
-      buffers.inputs.push_back(take_tensor(tensor, in_place, handle->leases));
-    }
-    for (const nb::handle tensor : outputs) {
-      buffers.outputs.push_back(take_tensor(tensor, true, handle->leases));
-    }
-  } catch (const Error& error) {
-    throw Error(error.kind(), request.title(), ": ", error.what());
-  }
-  describe_tensors(request, buffers, wire ? std::optional(dtype_named(*wire)) : std::nullopt);
-
-  if (blocking) {
-    finish_wait({handle, object}, true);
-  } else {
-    self.session->engine().submit(handle->operation);
-  }
-  return object;
+int export_bytes(PyObject* self, Py_buffer* buffer, int flags) {
+  const View& view = nb::inst_ptr<Output>(self)->view;
+  const size_t bytes = element_count(view.shape) * info(view.dtype).bytes;
+  return PyBuffer_FillInfo(buffer, self, view.data, static_cast<Py_ssize_t>(bytes), 0, flags);
 }
 
 void construct(EngineObject* self, int rank, int memory_fd, std::vector<int> life_fds,
@@ -125,59 +118,51 @@ void construct(EngineObject* self, int rank, int memory_fd, std::vector<int> lif
       EngineObject{std::make_shared<Session>(memory_fd, config, std::move(when_kept_waiting))};
 }
 
-std::vector<Output> outputs_of(const Handle& handle) {
-  const Buffers& buffers = handle.operation->buffers;
-  std::vector<Output> outputs;
-  outputs.reserve(buffers.owned.size());
-  for (size_t i = 0; i < buffers.owned.size(); ++i) {
-    outputs.push_back({buffers.outputs[i], buffers.owned[i]});
-  }
-  return outputs;
-}
-
-void define_kinds(nb::module_& module) {
+void define_forms(nb::module_& module) {
   constexpr std::array kNames{"ALLREDUCE", "BROADCAST", "ALLGATHER", "ALLTOALL",  "REDUCESCATTER",
                               "BARRIER",   "JOIN",      "ADD_SET",   "REMOVE_SET"};
   static_assert(kNames.size() == static_cast<size_t>(Kind::Leave));
   for (size_t kind = 0; kind < kNames.size(); ++kind) module.attr(kNames[kind]) = kind;
+  module.attr("KIND_BITS") = int{kKindBits};
+  module.attr("IN_PLACE") = int{kInPlace};
+  module.attr("ASYNC") = int{kAsynchronous};
+  module.attr("GROUPED") = int{kGrouped};
+  module.attr("WITH_ROWS") = int{kWithRows};
 }
 
 void define(nb::module_& module) {
   // A daemon thread or a forked child rightly still holds handles at exit.
   nb::set_leak_warnings(false);
   nb::register_exception_translator(translate);
-  define_kinds(module);
+  define_forms(module);
   module.def("simd_variants", [] {
     std::vector<std::string> names;
     for (const Variant* variant : Kernels::runnable()) names.emplace_back(variant->name);
     return names;
   });
 
-  nb::class_<Output>(module, "Output")
+  const PyType_Slot as_bytes[] = {{Py_bf_getbuffer, reinterpret_cast<void*>(export_bytes)}, {}};
+  nb::class_<Output>(module, "Output", nb::type_slots(as_bytes))
       .def_prop_ro("shape", [](const Output& self) { return self.view.shape; })
-      .def_prop_ro("__array_interface__", &Output::as_bytes_interface)
       .def("to_dlpack", [](const Output& self) { return to_capsule(self.view, self.memory); });
 
-  nb::class_<Handle>(module, "Handle")
-      .def("wait", [](nb::pointer_and_handle<Handle> self) { finish_wait(self, false); })
-      .def("poll", [](Handle& self) { return self.session->engine().poll(*self.operation); })
-      .def("is_held_up_by",
-           [](Handle& self, uint32_t set, const std::string& name) {
-             return self.session->engine().is_held_up_by(*self.operation, set, name);
-           })
-      .def("outputs", outputs_of)
-      .def("received_rows", [](Handle& self) { return self.operation->buffers.received_rows; })
-      .def("last_rank", [](Handle& self) { return self.operation->last_rank; });
+  nb::class_<Frontend>(module, "Frontend").def(nb::init<nb::handle>());
+
+  nb::class_<Port>(module, "Port")
+      .def_ro("key", &Port::set)
+      .def("submit", submit, "frontend"_a, "form"_a, "tensors"_a.none(), "name"_a.none(),
+           "detail"_a = nb::none(), "prescale"_a = 1.0, "postscale"_a = 1.0, "wire"_a = nb::none())
+      .def("meet", meet, "kind"_a, "subject"_a = 0, "ranks"_a = nb::tuple());
 
   nb::class_<EngineObject>(module, "Engine")
       .def("__init__", construct, "rank"_a, "memory_fd"_a, "life_fds"_a, "pids"_a, "launcher_pid"_a,
            "crowded"_a, "fusion_threshold"_a, "cache_capacity"_a, "stall_warning_seconds"_a,
            "stall_shutdown_seconds"_a, "peer_timeout_seconds"_a, "simd"_a, "single_copy"_a,
            "when_kept_waiting"_a)
-      .def("submit", submit, "blocking"_a, "set_key"_a, "inputs"_a, "outputs"_a, "kind"_a,
-           "name"_a = nb::none(), "grouped"_a = false, "op"_a = static_cast<int>(ReduceOp::Sum),
-           "prescale"_a = 1.0, "postscale"_a = 1.0, "wire"_a = nb::none(), "subject"_a = 0,
-           "numbers"_a = nb::tuple())
+      .def("port", [](EngineObject& self, uint32_t key) { return Port{self.session, key}; })
+      .def("poll", [](EngineObject& self, int64_t number) { return self.session->poll(number); })
+      .def("synchronize",
+           [](EngineObject& self, int64_t number) { return self.session->synchronize(number); })
       .def("shut_down", [](EngineObject& self) { self.session->shut_down(); })
       .def("after_fork_in_child", [](EngineObject& self) { self.session->after_fork_in_child(); });
 }

@@ -51,7 +51,7 @@ Engine& Session::engine() const {
   return *engine_;
 }
 
-void Session::wait(const std::shared_ptr<Operation>& operation, bool submit, nb::handle self) {
+void Session::wait(const std::shared_ptr<Operation>& operation, bool submit) {
   Engine& engine = this->engine();
   while (true) {
     {
@@ -63,8 +63,48 @@ void Session::wait(const std::shared_ptr<Operation>& operation, bool submit, nb:
       }
     }
     if (PyErr_CheckSignals() != 0) throw nb::python_error();
-    if (self.is_valid()) when_kept_waiting_(self);
+    when_kept_waiting_(nb::cpp_function([&](uint32_t set, const char* name) {
+      return engine.is_held_up_by(*operation, set, name);
+    }));
   }
+}
+
+nb::object Session::run(Handle handle) {
+  release_abandoned();
+  try {
+    wait(handle.operation, true);
+  } catch (...) {
+    // Unless it was refused, the engine may yet read or write its tensors.
+    if (handle.operation.use_count() > 1) abandoned_.push_back(std::move(handle));
+    throw;
+  }
+  return handle.result();
+}
+
+int64_t Session::start(Handle handle) {
+  engine().submit(handle.operation);
+  started_.emplace(++last_number_, std::move(handle));
+  return last_number_;
+}
+
+bool Session::poll(int64_t number) {
+  const auto found = started_.find(number);
+  if (found == started_.end()) {
+    throw Error(ErrorKind::Invalid, "handle ", number, " is unknown, or has been synchronized.");
+  }
+  return engine().poll(*found->second.operation);
+}
+
+nb::object Session::synchronize(int64_t number) {
+  auto entry = started_.extract(number);
+  if (!entry) return nb::none();
+  try {
+    wait(entry.mapped().operation, false);
+  } catch (...) {
+    started_.insert(std::move(entry));  // The program may wait for it again.
+    throw;
+  }
+  return entry.mapped().result();
 }
 
 void Session::shut_down() {
@@ -73,7 +113,7 @@ void Session::shut_down() {
   leave->request.kind = Kind::Leave;
   std::exception_ptr interruption;
   try {
-    wait(leave, true, {});
+    wait(leave, true);
   } catch (...) {
     interruption = std::current_exception();
   }
@@ -81,7 +121,9 @@ void Session::shut_down() {
     const WithoutGil released;
     engine_->close();
   }
-  release_finished();
+  for (auto& [number, handle] : std::exchange(started_, {}))
+    abandoned_.push_back(std::move(handle));
+  release_abandoned();
   if (interruption) std::rethrow_exception(interruption);
 }
 
@@ -92,21 +134,12 @@ void Session::after_fork_in_child() {
   std::ignore = engine_.release();
 }
 
-void Session::adopt(std::shared_ptr<Operation> operation, std::vector<Lease> leases) {
-  orphans_.push_back({std::move(operation), std::move(leases)});
-}
-
-void Session::release_finished() {
-  if (orphans_.empty()) return;
+void Session::release_abandoned() {
+  if (abandoned_.empty()) return;
   // Through a local, because releasing a tensor can run Python code that comes back here.
-  for (Orphan& orphan : std::exchange(orphans_, {})) {
-    if (!orphan.operation->done.load()) orphans_.push_back(std::move(orphan));
+  for (Handle& handle : std::exchange(abandoned_, {})) {
+    if (!handle.operation->done.load()) abandoned_.push_back(std::move(handle));
   }
-}
-
-Handle::~Handle() {
-  const bool in_flight = operation && !operation->done.load() && operation.use_count() > 1;
-  if (in_flight) session->adopt(std::move(operation), std::move(leases));
 }
 
 }  // namespace roundel::python

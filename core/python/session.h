@@ -3,52 +3,45 @@
 #include <nanobind/nanobind.h>
 
 #include <memory>
+#include <unordered_map>
 #include <vector>
 
 #include "engine/engine.h"
-#include "python/intake.h"
+#include "python/handle.h"
 
 namespace roundel::python {
 
-// An engine as Python uses it. Everything here is called with the GIL held.
+// An engine as Python uses it. Everything here is called with the GIL held. Waits release it;
+// signal handlers run meanwhile, and what they raise ends the wait but not the operation.
 class Session {
  public:
-  // `when_kept_waiting(handle)` is called now and then from a wait that is taking long.
+  // A wait that is taking long calls `when_kept_waiting(is_held_up_by)` now and then. That
+  // function takes a set and a name; see Engine::is_held_up_by.
   Session(int memory_fd, const Config& config, nanobind::object when_kept_waiting);
 
-  // Throws in a forked child.
-  Engine& engine() const;
-  // Waits without the GIL. Signal handlers run meanwhile, and what they raise ends the wait.
-  // `self` is the Python object of the operation's handle.
-  void wait(const std::shared_ptr<Operation>& operation, bool submit, nanobind::handle self);
+  nanobind::object run(Handle handle);
+  // Returns the number by which the program knows the operation.
+  int64_t start(Handle handle);
+  bool poll(int64_t number);
+  // None for a number that is unknown.
+  nanobind::object synchronize(int64_t number);
+
   // Lets the operations that are already matched finish, and then stops the engine.
   void shut_down();
   void after_fork_in_child();
 
-  // Holds the tensors of an operation whose handle is gone, until the engine is done with them.
-  void adopt(std::shared_ptr<Operation> operation, std::vector<Lease> leases);
-  void release_finished();
-
  private:
-  struct Orphan {
-    std::shared_ptr<Operation> operation;
-    std::vector<Lease> leases;
-  };
+  // Throws in a forked child.
+  Engine& engine() const;
+  void wait(const std::shared_ptr<Operation>& operation, bool submit);
+  void release_abandoned();
 
-  std::vector<Orphan> orphans_;  // Outlives the engine's threads.
+  // These hold tensors for the engine's threads, so they are declared first and destroyed last.
+  std::unordered_map<int64_t, Handle> started_;
+  std::vector<Handle> abandoned_;  // Nobody will ask for their results.
+  int64_t last_number_ = 0;
   std::unique_ptr<Engine> engine_;
   nanobind::object when_kept_waiting_;
-};
-
-// A submitted operation, with the Python objects that it needs.
-struct Handle {
-  explicit Handle(std::shared_ptr<Session> owner) : session(std::move(owner)) {}
-  Handle(const Handle&) = delete;
-  ~Handle();
-
-  std::shared_ptr<Session> session;
-  std::shared_ptr<Operation> operation = std::make_shared<Operation>();
-  std::vector<Lease> leases;
 };
 
 }  // namespace roundel::python

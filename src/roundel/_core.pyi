@@ -13,22 +13,39 @@ JOIN: int
 ADD_SET: int
 REMOVE_SET: int
 
+# A form is one of the kinds above plus any of these flags.
+IN_PLACE: int
+ASYNC: int
+GROUPED: int
+WITH_ROWS: int
+KIND_BITS: int
+
 def simd_variants() -> list[str]: ...
 
 class Output:
     @property
     def shape(self) -> list[int]: ...
-    @property
-    def __array_interface__(self) -> dict[str, Any]: ...
+    def __buffer__(self, flags: int, /) -> memoryview: ...
     def to_dlpack(self) -> Any: ...
 
-class Handle:
-    def wait(self) -> None: ...
-    def poll(self) -> bool: ...
-    def is_held_up_by(self, set_key: int, name: str, /) -> bool: ...
-    def outputs(self) -> list[Output]: ...
-    def received_rows(self) -> list[int]: ...
-    def last_rank(self) -> int: ...
+class Frontend:
+    def __init__(self, adapter: object, /) -> None: ...
+
+class Port:
+    @property
+    def key(self) -> int: ...
+    def submit(
+        self,
+        frontend: Frontend,
+        form: int,
+        tensors: object,
+        name: str | None,
+        detail: object = None,  # The op, the root or the splits.
+        prescale: float = 1.0,
+        postscale: float = 1.0,
+        wire: str | None = None,
+    ) -> Any: ...
+    def meet(self, kind: int, subject: int = 0, ranks: Sequence[int] = ()) -> int: ...
 
 class Engine:
     def __init__(
@@ -46,23 +63,10 @@ class Engine:
         peer_timeout_seconds: float,
         simd: str,
         single_copy: str,
-        when_kept_waiting: Callable[[Handle], None],
+        when_kept_waiting: Callable[[Callable[[int, str], bool]], None],
     ) -> None: ...
-    def submit(
-        self,
-        blocking: bool,
-        set_key: int,
-        inputs: list[object],
-        outputs: list[object],
-        kind: int,
-        name: str | None = None,
-        grouped: bool = False,
-        op: int = ...,
-        prescale: float = 1.0,
-        postscale: float = 1.0,
-        wire: str | None = None,
-        subject: int = 0,
-        numbers: Sequence[int] = (),
-    ) -> Handle: ...
+    def port(self, key: int, /) -> Port: ...
+    def poll(self, handle: int, /) -> bool: ...
+    def synchronize(self, handle: int, /) -> Any: ...
     def shut_down(self) -> None: ...
     def after_fork_in_child(self) -> None: ...

@@ -1,6 +1,6 @@
 """The collectives on NumPy arrays."""
 
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 import numpy as np
 
@@ -14,23 +14,29 @@ _USER_DEFINED = 2  # `dtype.isbuiltin` of the types from ml_dtypes.
 
 
 class _ArrayCollectives(Collectives[Array]):
-    def export(self, tensor: Array, writable: bool = False) -> object:
-        if type(tensor) is not np.ndarray:
-            if writable and not isinstance(tensor, np.ndarray):
-                raise TypeError(f"Working in place needs a NumPy array, not {type(tensor)}.")
-            if hasattr(tensor, "mask"):
-                raise TypeError("A masked array would lose its mask. Pass its filled() values.")
-            tensor = np.asarray(tensor)
-        if tensor.dtype.isbuiltin == _USER_DEFINED:
-            # The buffer protocol has no format for bfloat16 and its kin.
-            return tensor.view(f"u{tensor.itemsize}"), tensor.dtype.name
-        return tensor
+    plain_classes = (np.ndarray,)
+
+    def resolve(self, tensor: Any, writable: bool) -> Array:
+        if writable and not isinstance(tensor, np.ndarray):
+            raise TypeError(f"Working in place needs a NumPy array, not {type(tensor)}.")
+        if isinstance(tensor, np.ndarray) and hasattr(tensor, "mask"):
+            raise TypeError("A masked array would lose its mask. Pass its filled() values.")
+        array = tensor if writable else np.asarray(tensor)
+        return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
+
+    def export(self, tensor: Array) -> object:
+        # By name, because the buffer protocol has no format for bfloat16 and its kin.
+        dtype = tensor.dtype
+        name = {"g": "longdouble", "G": "clongdouble"}.get(dtype.char, dtype.name)
+        return tensor.view(
+            f"u{dtype.itemsize}"
+        ) if dtype.isbuiltin == _USER_DEFINED else tensor, name
 
     def empty_like(self, tensor: Array) -> Array:
-        return np.empty_like(tensor, subok=False)
+        return np.empty_like(tensor)
 
     def adopt(self, output: _core.Output, like: Array) -> Array:
-        return np.asarray(output).view(np.asarray(like).dtype).reshape(output.shape)
+        return np.ndarray(output.shape, like.dtype, cast(memoryview, output))
 
     def assign(self, target: Array, values: Array) -> None:
         target[...] = values

@@ -10,22 +10,14 @@ Min: Final = 3
 Max: Final = 4
 Product: Final = 5
 
-_ALL = (Average, Sum, Adasum, Min, Max, Product)
 
-
-def resolve_op(op: int | None, average: bool | None = None) -> int:
+def resolve_op(op: int | None, average: bool | None) -> int:
     """The operator that a call's `op` and deprecated `average` arguments ask for."""
-    if average is not None:
-        if op is not None:
-            raise ValueError("Both `op` and `average` were given. Pass only `op`.")
-        warnings.warn(
-            "`average` is deprecated: pass op=Average or op=Sum.", DeprecationWarning, stacklevel=3
-        )
-        return Average if average else Sum
-    if op is None:
-        return Average
-    if op not in _ALL:
-        raise ValueError(
-            f"op must be Roundel's Average, Sum, Adasum, Min, Max or Product, not {op!r}."
-        )
-    return op
+    if average is None:
+        return Average if op is None else op
+    if op is not None:
+        raise ValueError("Both `op` and `average` were given. Pass only `op`.")
+    warnings.warn(
+        "`average` is deprecated: pass op=Average or op=Sum.", DeprecationWarning, stacklevel=3
+    )
+    return Average if average else Sum

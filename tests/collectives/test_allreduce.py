@@ -80,6 +80,9 @@ def any_layout():
                 mine = list(layouts(inputs[roundel.rank()]))[(first + step * roundel.rank()) % 4]
                 assert_same(roundel.allreduce(mine, op=Sum), expected)
                 assert_same(roundel.allreduce_(mine, op=Sum), expected)
+    swapped = np.ones(3, np.dtype("f4").newbyteorder())
+    assert roundel.allreduce_(swapped, op=Sum) is swapped
+    assert roundel.allgather(swapped).tolist() == [roundel.size()] * 3 * roundel.size()
     repeated = np.broadcast_to(np.arange(3.0), (LARGE, 3))
     assert_same(roundel.allreduce(repeated, op=Max), repeated)
 
@@ -218,7 +221,6 @@ def refusals():
         ("Pass only `op`", lambda: roundel.allreduce(ones, average=True, op=Average)),
         ("allreduce 'w': the array is read-only", lambda: roundel.allreduce_(read_only, name="w")),
         ("share one place in memory", lambda: roundel.allreduce_(repeating)),
-        ("byte order", lambda: roundel.allreduce(ones.astype(ones.dtype.newbyteorder()))),
         ("broadcast_object", lambda: roundel.allreduce(np.array([None]))),
         ("the limit is 4096", lambda: roundel.allreduce(ones, name="n" * 4097)),
         ("the limit is 65536", lambda: roundel.grouped_allreduce_([ones] * 65537)),

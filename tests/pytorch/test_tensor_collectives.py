@@ -7,7 +7,6 @@ import torch
 from torch.testing import assert_close
 
 import roundel.torch as hvd
-from roundel.torch import ops
 
 SIZES = [1, 2, 3]
 EXACT = {"rtol": 0, "atol": 0}
@@ -77,12 +76,15 @@ def lazy_views():
 
 
 def through_capsules():
-    """The way in for releases of torch that lack DLPack's exchange API."""
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(ops, "_HAS_EXCHANGE_API", False)
-        every_type()
-        views()
-        refusals()
+    """Subclasses take this way in, as do all tensors of a torch without DLPack's exchange API."""
+
+    class Subclass(torch.Tensor):
+        pass
+
+    for shape in [(), (0,), (9000, 3)]:
+        mine = of_rank(hvd.rank(), *shape).as_subclass(Subclass)
+        assert torch.equal(hvd.allreduce(mine.t(), op=hvd.Sum), sum(all_ranks(*shape)).t())
+        assert torch.equal(hvd.allreduce_(mine, op=hvd.Sum), sum(all_ranks(*shape)))
 
 
 def storage_is_kept():

@@ -1,17 +1,33 @@
-"""Horovod's collective functions, for any kind of tensor."""
+"""Horovod's collective functions, for any kind of tensor.
+
+Each goes to the core in one call: a layer of Python in between would double a small one's time.
+"""
+
+# What the core returns depends on the form of the call, which each signature here states.
+# mypy: warn-return-any=False
 
 import operator
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from roundel._core import ALLGATHER, ALLREDUCE, ALLTOALL, BROADCAST, REDUCESCATTER
-from roundel.collectives.submitter import Call, Submitter, T
-from roundel.compression import NoneCompressor
+from roundel._core import (
+    ALLGATHER,
+    ALLREDUCE,
+    ALLTOALL,
+    ASYNC,
+    BROADCAST,
+    GROUPED,
+    IN_PLACE,
+    REDUCESCATTER,
+    WITH_ROWS,
+)
+from roundel.collectives.adapter import Adapter, T
+from roundel.compression import NoneCompressor, wire_of
 from roundel.reduce_ops import Average, resolve_op
 from roundel.runtime.process_sets import ProcessSet, global_process_set
 
 
-class Collectives(Submitter[T]):
+class Collectives(Adapter[T]):
     """A framework's module exports the bound methods of one instance as its functions.
 
     Operations pair across ranks by `name`, in any order and from any thread; unnamed ones pair in
@@ -33,10 +49,15 @@ class Collectives(Submitter[T]):
 
         `op` defaults to Average. Shape, type, op and factors must be equal on all of them.
         """
-        call = Call(
-            ALLREDUCE, name, False, resolve_op(op, average), prescale_factor, postscale_factor
+        if average is not None:
+            op = resolve_op(op, average)
+        if compression is NoneCompressor:
+            return self.run(
+                process_set, ALLREDUCE, tensor, name, op, prescale_factor, postscale_factor
+            )
+        return self._run_compressed(
+            compression, process_set, ALLREDUCE, tensor, name, op, prescale_factor, postscale_factor
         )
-        return self.run_compressed(call, process_set, (tensor,), compression)[0]
 
     def allreduce_(
         self,
@@ -49,11 +70,11 @@ class Collectives(Submitter[T]):
         process_set: ProcessSet = global_process_set,
     ) -> T:
         """`allreduce` in place."""
-        call = Call(
-            ALLREDUCE, name, False, resolve_op(op, average), prescale_factor, postscale_factor
+        if average is not None:
+            op = resolve_op(op, average)
+        return process_set._port.submit(
+            self.frontend, ALLREDUCE | IN_PLACE, tensor, name, op, prescale_factor, postscale_factor
         )
-        self.run_in_place(call, process_set, (tensor,))
-        return tensor
 
     def allreduce_async(
         self,
@@ -66,10 +87,11 @@ class Collectives(Submitter[T]):
         process_set: ProcessSet = global_process_set,
     ) -> int:
         """Start `allreduce` and return a handle for `synchronize`."""
-        call = Call(
-            ALLREDUCE, name, False, resolve_op(op, average), prescale_factor, postscale_factor
+        if average is not None:
+            op = resolve_op(op, average)
+        return process_set._port.submit(
+            self.frontend, ALLREDUCE | ASYNC, tensor, name, op, prescale_factor, postscale_factor
         )
-        return self.start(call, process_set, (tensor,))
 
     def allreduce_async_(
         self,
@@ -82,10 +104,17 @@ class Collectives(Submitter[T]):
         process_set: ProcessSet = global_process_set,
     ) -> int:
         """Start `allreduce` in place."""
-        call = Call(
-            ALLREDUCE, name, False, resolve_op(op, average), prescale_factor, postscale_factor
+        if average is not None:
+            op = resolve_op(op, average)
+        return process_set._port.submit(
+            self.frontend,
+            ALLREDUCE | IN_PLACE | ASYNC,
+            tensor,
+            name,
+            op,
+            prescale_factor,
+            postscale_factor,
         )
-        return self.start_in_place(call, process_set, (tensor,))
 
     def grouped_allreduce(
         self,
@@ -99,10 +128,10 @@ class Collectives(Submitter[T]):
         process_set: ProcessSet = global_process_set,
     ) -> list[T]:
         """`allreduce` of several tensors as one operation. Their types may differ."""
-        call = Call(
-            ALLREDUCE, name, True, resolve_op(op, average), prescale_factor, postscale_factor
-        )
-        return self.run_compressed(call, process_set, tuple(tensors), compression)
+        if average is not None:
+            op = resolve_op(op, average)
+        call = (ALLREDUCE | GROUPED, tuple(tensors), name, op, prescale_factor, postscale_factor)
+        return list(self._run_compressed(compression, process_set, *call))
 
     def grouped_allreduce_(
         self,
@@ -115,12 +144,17 @@ class Collectives(Submitter[T]):
         process_set: ProcessSet = global_process_set,
     ) -> tuple[T, ...]:
         """`grouped_allreduce` in place."""
-        call = Call(
-            ALLREDUCE, name, True, resolve_op(op, average), prescale_factor, postscale_factor
+        if average is not None:
+            op = resolve_op(op, average)
+        return process_set._port.submit(
+            self.frontend,
+            ALLREDUCE | GROUPED | IN_PLACE,
+            tuple(tensors),
+            name,
+            op,
+            prescale_factor,
+            postscale_factor,
         )
-        group = tuple(tensors)
-        self.run_in_place(call, process_set, group)
-        return group
 
     def grouped_allreduce_async(
         self,
@@ -133,10 +167,17 @@ class Collectives(Submitter[T]):
         process_set: ProcessSet = global_process_set,
     ) -> int:
         """Start `grouped_allreduce`. The handle gives a tuple."""
-        call = Call(
-            ALLREDUCE, name, True, resolve_op(op, average), prescale_factor, postscale_factor
+        if average is not None:
+            op = resolve_op(op, average)
+        return process_set._port.submit(
+            self.frontend,
+            ALLREDUCE | GROUPED | ASYNC,
+            tuple(tensors),
+            name,
+            op,
+            prescale_factor,
+            postscale_factor,
         )
-        return self.start(call, process_set, tuple(tensors))
 
     def grouped_allreduce_async_(
         self,
@@ -149,10 +190,17 @@ class Collectives(Submitter[T]):
         process_set: ProcessSet = global_process_set,
     ) -> int:
         """Start `grouped_allreduce` in place."""
-        call = Call(
-            ALLREDUCE, name, True, resolve_op(op, average), prescale_factor, postscale_factor
+        if average is not None:
+            op = resolve_op(op, average)
+        return process_set._port.submit(
+            self.frontend,
+            ALLREDUCE | GROUPED | IN_PLACE | ASYNC,
+            tuple(tensors),
+            name,
+            op,
+            prescale_factor,
+            postscale_factor,
         )
-        return self.start_in_place(call, process_set, tuple(tensors))
 
     def broadcast(
         self,
@@ -162,7 +210,7 @@ class Collectives(Submitter[T]):
         process_set: ProcessSet = global_process_set,
     ) -> T:
         """Return the root's tensor. `root_rank` is a global rank, also within a process set."""
-        return self.run(Call(BROADCAST, name, root=root_rank), process_set, (tensor,))[0][0]
+        return self.run(process_set, BROADCAST, tensor, name, root_rank)
 
     def broadcast_(
         self,
@@ -172,8 +220,9 @@ class Collectives(Submitter[T]):
         process_set: ProcessSet = global_process_set,
     ) -> T:
         """`broadcast` in place."""
-        self.run_in_place(Call(BROADCAST, name, root=root_rank), process_set, (tensor,))
-        return tensor
+        return process_set._port.submit(
+            self.frontend, BROADCAST | IN_PLACE, tensor, name, root_rank
+        )
 
     def broadcast_async(
         self,
@@ -183,7 +232,7 @@ class Collectives(Submitter[T]):
         process_set: ProcessSet = global_process_set,
     ) -> int:
         """Start `broadcast`."""
-        return self.start(Call(BROADCAST, name, root=root_rank), process_set, (tensor,))
+        return process_set._port.submit(self.frontend, BROADCAST | ASYNC, tensor, name, root_rank)
 
     def broadcast_async_(
         self,
@@ -193,19 +242,21 @@ class Collectives(Submitter[T]):
         process_set: ProcessSet = global_process_set,
     ) -> int:
         """Start `broadcast` in place."""
-        return self.start_in_place(Call(BROADCAST, name, root=root_rank), process_set, (tensor,))
+        return process_set._port.submit(
+            self.frontend, BROADCAST | IN_PLACE | ASYNC, tensor, name, root_rank
+        )
 
     def allgather(
         self, tensor: T, name: str | None = None, process_set: ProcessSet = global_process_set
     ) -> T:
         """Return all ranks' tensors joined on the first dimension, in which they may differ."""
-        return self.run(Call(ALLGATHER, name), process_set, (tensor,))[0][0]
+        return self.run(process_set, ALLGATHER, tensor, name)
 
     def allgather_async(
         self, tensor: T, name: str | None = None, process_set: ProcessSet = global_process_set
     ) -> int:
         """Start `allgather`."""
-        return self.start(Call(ALLGATHER, name), process_set, (tensor,))
+        return process_set._port.submit(self.frontend, ALLGATHER | ASYNC, tensor, name)
 
     def grouped_allgather(
         self,
@@ -214,7 +265,7 @@ class Collectives(Submitter[T]):
         process_set: ProcessSet = global_process_set,
     ) -> tuple[T, ...]:
         """`allgather` of several tensors as one operation."""
-        return tuple(self.run(Call(ALLGATHER, name, True), process_set, tuple(tensors))[0])
+        return self.run(process_set, ALLGATHER | GROUPED, tuple(tensors), name)
 
     def grouped_allgather_async(
         self,
@@ -223,7 +274,9 @@ class Collectives(Submitter[T]):
         process_set: ProcessSet = global_process_set,
     ) -> int:
         """Start `grouped_allgather`."""
-        return self.start(Call(ALLGATHER, name, True), process_set, tuple(tensors))
+        return process_set._port.submit(
+            self.frontend, ALLGATHER | GROUPED | ASYNC, tuple(tensors), name
+        )
 
     def alltoall(
         self,
@@ -236,9 +289,9 @@ class Collectives(Submitter[T]):
 
         With `splits`, also return how many rows came from each member.
         """
-        call = Call(ALLTOALL, name, splits=_listed(splits))
-        (received,), rows = self.run(call, process_set, (tensor,))
-        return received if splits is None else (received, self.from_counts(rows))
+        if splits is None:
+            return self.run(process_set, ALLTOALL, tensor, name)
+        return self.run(process_set, ALLTOALL | WITH_ROWS, tensor, name, _listed(splits))
 
     def alltoall_async(
         self,
@@ -248,8 +301,9 @@ class Collectives(Submitter[T]):
         process_set: ProcessSet = global_process_set,
     ) -> int:
         """Start `alltoall`. The handle always gives the pair."""
-        call = Call(ALLTOALL, name, splits=_listed(splits))
-        return self.start(call, process_set, (tensor,))
+        return process_set._port.submit(
+            self.frontend, ALLTOALL | ASYNC | WITH_ROWS, tensor, name, _listed(splits)
+        )
 
     def reducescatter(
         self,
@@ -262,8 +316,20 @@ class Collectives(Submitter[T]):
         postscale_factor: float = 1.0,
     ) -> T:
         """Return this member's rows of the reduction. The first members take the remainder."""
-        call = Call(REDUCESCATTER, name, False, resolve_op(op), prescale_factor, postscale_factor)
-        return self.run_compressed(call, process_set, (tensor,), compression)[0]
+        if compression is NoneCompressor:
+            return self.run(
+                process_set, REDUCESCATTER, tensor, name, op, prescale_factor, postscale_factor
+            )
+        return self._run_compressed(
+            compression,
+            process_set,
+            REDUCESCATTER,
+            tensor,
+            name,
+            op,
+            prescale_factor,
+            postscale_factor,
+        )
 
     def reducescatter_async(
         self,
@@ -275,8 +341,15 @@ class Collectives(Submitter[T]):
         postscale_factor: float = 1.0,
     ) -> int:
         """Start `reducescatter`."""
-        call = Call(REDUCESCATTER, name, False, resolve_op(op), prescale_factor, postscale_factor)
-        return self.start(call, process_set, (tensor,))
+        return process_set._port.submit(
+            self.frontend,
+            REDUCESCATTER | ASYNC,
+            tensor,
+            name,
+            op,
+            prescale_factor,
+            postscale_factor,
+        )
 
     def grouped_reducescatter(
         self,
@@ -289,8 +362,15 @@ class Collectives(Submitter[T]):
         postscale_factor: float = 1.0,
     ) -> list[T]:
         """`reducescatter` of several tensors as one operation."""
-        call = Call(REDUCESCATTER, name, True, resolve_op(op), prescale_factor, postscale_factor)
-        return self.run_compressed(call, process_set, tuple(tensors), compression)
+        call = (
+            REDUCESCATTER | GROUPED,
+            tuple(tensors),
+            name,
+            op,
+            prescale_factor,
+            postscale_factor,
+        )
+        return list(self._run_compressed(compression, process_set, *call))
 
     def grouped_reducescatter_async(
         self,
@@ -302,13 +382,35 @@ class Collectives(Submitter[T]):
         postscale_factor: float = 1.0,
     ) -> int:
         """Start `grouped_reducescatter`."""
-        call = Call(REDUCESCATTER, name, True, resolve_op(op), prescale_factor, postscale_factor)
-        return self.start(call, process_set, tuple(tensors))
+        return process_set._port.submit(
+            self.frontend,
+            REDUCESCATTER | GROUPED | ASYNC,
+            tuple(tensors),
+            name,
+            op,
+            prescale_factor,
+            postscale_factor,
+        )
+
+    def _run_compressed(
+        self, compression: Any, process_set: ProcessSet, form: int, tensors: Any, *options: Any
+    ) -> Any:
+        wire = wire_of(compression)
+        if wire or compression is NoneCompressor:
+            return self.run(process_set, form, tensors, *options, wire)
+        if not form & GROUPED:
+            compressed, context = compression.compress(tensors)
+            return compression.decompress(
+                self.run(process_set, form, compressed, *options), context
+            )
+        pairs = [compression.compress(tensor) for tensor in tensors]
+        results = self.run(process_set, form, tuple(pair[0] for pair in pairs), *options)
+        return [compression.decompress(r, pair[1]) for r, pair in zip(results, pairs, strict=True)]
 
 
-def _listed(splits: Any) -> list[int]:
+def _listed(splits: Any) -> list[int] | None:
     if splits is None:
-        return []
+        return None
     try:
         return [
             operator.index(n) for n in (splits.tolist() if hasattr(splits, "tolist") else splits)

@@ -4,11 +4,29 @@ import operator
 from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Any, NoReturn, cast
 
 from roundel import _core
 from roundel.errors import MismatchError, NotInitializedError, UnregisteredSetError
 
-GLOBAL_KEY = 0
+_GLOBAL_KEY = 0
+
+
+class _ClosedPort:
+    """Stands in for the port of a set that has none, so that the usual call checks nothing."""
+
+    def __getattr__(self, name: str) -> NoReturn:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        _registry()
+        raise UnregisteredSetError(_NOT_REGISTERED.format("This process set"))
+
+
+_CLOSED = cast(_core.Port, _ClosedPort())
+_NOT_REGISTERED = (
+    "{} is not registered. Pass it to init(process_sets=...) or add_process_set() on every rank "
+    "first."
+)
 
 
 class ProcessSet:
@@ -24,6 +42,7 @@ class ProcessSet:
             ) from None
         self.process_set_id: int | None = None
         self.mpi_comm: object = None
+        self._port = _CLOSED
 
     def size(self) -> int | None:
         """How many members it has, or None while it is not registered."""
@@ -43,6 +62,10 @@ class ProcessSet:
         """Whether this process is a member."""
         return _registry().rank in self.ranks
 
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        """A copy stands for the same set, wherever that is registered when the copy is made."""
+        return "global_process_set" if self is global_process_set else (_restore, (self.ranks,))
+
     def __repr__(self) -> str:
         return (
             f"ProcessSet(process_set_id={self.process_set_id}, ranks={self.ranks}, "
@@ -56,6 +79,7 @@ global_process_set.process_set_id = 0
 
 @dataclass
 class _Entry:
+    port: _core.Port
     ranks: list[int]
     objects: list[ProcessSet]
 
@@ -67,48 +91,38 @@ class SetRegistry:
 
     def __init__(self, engine: _core.Engine, rank: int, size: int) -> None:
         self.rank = rank
-        # Ids are reused, as programs expect. The engine's keys never are.
-        self.keys: dict[int | None, int] = {0: GLOBAL_KEY}
         self._engine = engine
         self._size = size
-        self._entries = {0: _Entry(list(range(size)), [])}
+        self._entries = {0: _Entry(engine.port(_GLOBAL_KEY), list(range(size)), [])}
+        # Ids are reused, as programs expect. The engine's keys never are.
         self._free_ids: deque[int] = deque()
-        self._last_key = GLOBAL_KEY
+        self._last_key = _GLOBAL_KEY
         global_process_set.ranks = list(range(size))
+        global_process_set._port = self._entries[0].port
         SetRegistry.active = self
 
-    def key_of(self, process_set: ProcessSet) -> int:
-        if not isinstance(process_set, ProcessSet):
-            raise TypeError(f"process_set must be a ProcessSet, not {process_set!r}.")
-        if process_set.process_set_id not in self.keys:
-            raise UnregisteredSetError(
-                f"{process_set} is not registered. Pass it to init(process_sets=...) or "
-                "add_process_set() on every rank first."
-            )
-        return self.keys[process_set.process_set_id]
-
     def ranks_of(self, process_set: ProcessSet) -> list[int]:
-        self.key_of(process_set)
-        return self._entries[process_set.process_set_id or 0].ranks
+        if process_set.process_set_id not in self._entries:
+            raise UnregisteredSetError(_NOT_REGISTERED.format(process_set))
+        return self._entries[process_set.process_set_id].ranks
 
     def add(self, process_set: ProcessSet) -> None:
         ranks = process_set.ranks
         objection = self._objection_to(ranks)
         # Even a refusal is agreed, so that a rank whose list differs leaves nobody waiting.
-        self._agree(_core.ADD_SET, GLOBAL_KEY if objection else self._last_key + 1, ranks)
+        self._agree(_core.ADD_SET, _GLOBAL_KEY if objection else self._last_key + 1, ranks)
         if objection:
             raise ValueError(objection)
         self._last_key += 1
         set_id = self._free_ids.popleft() if self._free_ids else len(self._entries)
-        self.keys[set_id] = self._last_key
-        self._entries[set_id] = _Entry(list(ranks), [])
+        self._entries[set_id] = _Entry(self._engine.port(self._last_key), list(ranks), [])
         self.bind(process_set)
 
     def bind(self, process_set: ProcessSet) -> bool:
         """Make the object stand for the registered set with its ranks, if there is one."""
         for set_id, entry in self._entries.items():
             if entry.ranks == process_set.ranks:
-                process_set.process_set_id = set_id
+                process_set.process_set_id, process_set._port = set_id, entry.port
                 if process_set is not global_process_set:
                     entry.objects.append(process_set)
                 return True
@@ -118,7 +132,8 @@ class SetRegistry:
         set_id = process_set.process_set_id
         if not set_id or set_id not in self._entries:
             return False
-        self._agree(_core.REMOVE_SET, self.keys[set_id], self._entries[set_id].ranks)
+        entry = self._entries[set_id]
+        self._agree(_core.REMOVE_SET, entry.port.key, entry.ranks)
         self._forget(set_id)
         self._free_ids.append(set_id)
         return True
@@ -126,13 +141,12 @@ class SetRegistry:
     def close(self) -> None:
         for set_id in list(self._entries):
             self._forget(set_id)
-        global_process_set.ranks = []
+        global_process_set.ranks, global_process_set._port = [], _CLOSED
         SetRegistry.active = None
 
     def _forget(self, set_id: int) -> None:
-        del self.keys[set_id]
         for process_set in self._entries.pop(set_id).objects:
-            process_set.process_set_id = None
+            process_set.process_set_id, process_set._port = None, _CLOSED
 
     def _objection_to(self, ranks: list[int]) -> str | None:
         if not ranks or len(set(ranks)) < len(ranks) or ranks[0] < 0 or ranks[-1] >= self._size:
@@ -148,7 +162,7 @@ class SetRegistry:
 
     def _agree(self, kind: int, key: int, ranks: list[int]) -> None:
         try:
-            self._engine.submit(True, GLOBAL_KEY, [], [], kind, subject=key, numbers=ranks)
+            global_process_set._port.meet(kind, key, ranks)
         except MismatchError as error:
             raise ValueError(str(error)) from None
 
@@ -157,3 +171,10 @@ def _registry() -> SetRegistry:
     if SetRegistry.active is None:
         raise NotInitializedError
     return SetRegistry.active
+
+
+def _restore(ranks: list[int]) -> ProcessSet:
+    process_set = ProcessSet(ranks)
+    if SetRegistry.active is not None:
+        SetRegistry.active.bind(process_set)
+    return process_set

@@ -1,13 +1,11 @@
 """Starts and stops this process's part in a job. The only global state is here."""
 
 import atexit
-import itertools
 import os
 import sys
 import threading
 import zlib
 from collections.abc import Callable, Iterable
-from typing import Any
 
 from roundel import _core
 from roundel.errors import NotInitializedError
@@ -43,9 +41,6 @@ class Runtime:
             when_kept_waiting=_answer_peers,
         )
         self.sets = SetRegistry(self.engine, meeting.rank, meeting.size)
-        # By the number that the user holds: the operation, and what gives its result.
-        self.handles: dict[int, tuple[_core.Handle, Callable[[Any], Any] | None, Any]] = {}
-        self.handle_numbers = itertools.count(1)
         # By set and name of an allreduce: what to call when the main thread is blocked on a rank
         # that waits in that allreduce. It breaks the deadlock by taking part.
         self.responders: dict[tuple[ProcessSet, str], Callable[[], None]] = {}
@@ -55,6 +50,8 @@ class Runtime:
 _runtime: Runtime | None = None
 _generation = 0
 _changing = threading.RLock()
+# Called after `init` and `add_process_set`, for what outlives a generation and must find its set.
+when_sets_appear: list[Callable[[], None]] = []
 
 
 def current() -> Runtime:
@@ -88,6 +85,7 @@ def init(
                 registry.add(process_set)
             except ValueError as refusal:
                 refusals.append(refusal)
+        _announce_sets()
         if refusals:
             raise refusals[0]
 
@@ -103,7 +101,6 @@ def shutdown() -> None:
         # First, so that the launcher hears who left before any peer can fail because of it.
         runtime.meeting.close()
         runtime.engine.shut_down()
-        runtime.handles.clear()
 
 
 def is_initialized() -> bool:
@@ -150,6 +147,7 @@ def add_process_set(process_set: ProcessSet | Iterable[int]) -> ProcessSet:
     if not isinstance(process_set, ProcessSet):
         process_set = ProcessSet(process_set)
     current().sets.add(process_set)
+    _announce_sets()
     return process_set
 
 
@@ -187,6 +185,11 @@ def _start(comm: Iterable[int] | None, listed_sets: str) -> Runtime:
     return _runtime
 
 
+def _announce_sets() -> None:
+    for listener in when_sets_appear:
+        listener()
+
+
 def _listed_sets(process_sets: Iterable[ProcessSet] | str | None) -> list[ProcessSet]:
     # Sets can always be added later, so "dynamic" asks for nothing.
     if process_sets is None or str(process_sets).lower() == "dynamic":
@@ -208,13 +211,12 @@ def _check_comm(comm: Iterable[int] | None, job_size: int) -> None:
         )
 
 
-def _answer_peers(blocked: _core.Handle) -> None:
+def _answer_peers(is_held_up_by: Callable[[int, str], bool]) -> None:
     runtime = _runtime
     if not runtime or runtime.responding or threading.current_thread() != threading.main_thread():
         return
     for (process_set, name), respond in list(runtime.responders.items()):
-        key = runtime.sets.keys.get(process_set.process_set_id)
-        if key is not None and blocked.is_held_up_by(key, name):
+        if process_set.process_set_id is not None and is_held_up_by(process_set._port.key, name):
             runtime.responding = True
             try:
                 respond()

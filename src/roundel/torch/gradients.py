@@ -5,75 +5,97 @@ is one term of an average. Each is a collective, so all members must run backwar
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from roundel import _core
-from roundel.collectives import Call
+from roundel._core import (
+    ALLGATHER,
+    ALLREDUCE,
+    ALLTOALL,
+    BROADCAST,
+    GROUPED,
+    KIND_BITS,
+    REDUCESCATTER,
+    WITH_ROWS,
+)
 from roundel.reduce_ops import Average, Sum
 from roundel.runtime import state
 from roundel.runtime.process_sets import ProcessSet
 
-Run = Callable[[Call, ProcessSet, Sequence[Tensor]], tuple[list[Tensor], list[int]]]
+Run = Callable[..., Any]  # `Adapter.run`
 
 
-def differentiable(
-    run: Run, call: Call, process_set: ProcessSet, tensors: Sequence[Tensor]
-) -> tuple[list[Tensor], list[int]]:
-    """`run`, recorded for autograd."""
-    if call.kind == _core.REDUCESCATTER and call.op not in (Average, Sum):
+class Call(NamedTuple):
+    """The arguments of `Adapter.run`, but for the tensors."""
+
+    process_set: ProcessSet
+    form: int
+    name: str | None
+    detail: Any = None
+    prescale: float = 1.0
+    postscale: float = 1.0
+    wire: str | None = None
+
+    def on(self, run: Run, tensors: Sequence[Tensor]) -> tuple[Sequence[Tensor], Tensor]:
+        """The results, grouped or not, and the rows that came from each member."""
+        grouped = self.form & GROUPED
+        given = tuple(tensors) if grouped else tensors[0]
+        results, rows = run(self.process_set, self.form | WITH_ROWS, given, *self[2:])
+        return results if grouped else (results,), rows
+
+
+def differentiable(run: Run, call: Call, tensors: Any) -> Any:
+    """What `run` returns, recorded for autograd."""
+    if call.form & KIND_BITS == REDUCESCATTER and call.detail not in (None, Average, Sum):
         raise ValueError("reducescatter has a gradient for Average and Sum only. Detach the input.")
-    received_rows: list[int] = []
+    grouped = call.form & GROUPED
     apply: Callable[..., Sequence[Tensor]] = _Collective.apply
-    return list(apply(run, call, process_set, received_rows, *tensors)), received_rows
+    *outputs, rows = apply(run, call, *(tensors if grouped else (tensors,)))
+    result = tuple(outputs) if grouped else outputs[0]
+    return (result, rows) if call.form & WITH_ROWS else result
 
 
 class _Collective(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, run: Run, call: Call, process_set: ProcessSet, rows: list[int], *tensors: Tensor
-    ) -> tuple[Tensor, ...]:
-        outputs, rows[:] = run(call, process_set, tensors)
-        ctx.arguments = (run, call, process_set, rows, [tensor.shape for tensor in tensors])
-        return tuple(outputs)
+    def forward(ctx: Any, run: Run, call: Call, *tensors: Tensor) -> tuple[Tensor, ...]:
+        outputs, rows = call.on(run, tensors)
+        ctx.arguments = (run, call, rows.tolist(), [tensor.shape for tensor in tensors])
+        return (*outputs, rows)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        run, call, process_set, rows, shapes = ctx.arguments
-        return (None, None, None, None, *_gradients(run, call, process_set, rows, shapes, grads))
+        run, call, rows, shapes = ctx.arguments
+        return (None, None, *_gradients(run, call, rows, shapes, grads[:-1]))
 
 
 def _gradients(
-    run: Run,
-    call: Call,
-    process_set: ProcessSet,
-    rows: list[int],
-    shapes: list[torch.Size],
-    grads: Sequence[Tensor],
-) -> list[Tensor]:
-    name = call.name and f"{call.name}.grad"
-    members = len(process_set.ranks)
+    run: Run, call: Call, rows: list[int], shapes: list[torch.Size], grads: Sequence[Tensor]
+) -> Sequence[Tensor]:
+    kind = call.form & KIND_BITS
+    members = call.process_set.ranks
 
-    def send(kind: int, **options: Any) -> list[Tensor]:
-        return run(Call(kind, name, call.grouped, wire=call.wire, **options), process_set, grads)[0]
+    def send(kind: int, *options: Any) -> Sequence[Tensor]:
+        name = call.name and f"{call.name}.grad"
+        backward = Call(call.process_set, kind | call.form & GROUPED, name, *options)
+        return backward._replace(wire=call.wire).on(run, grads)[0]
 
-    if call.kind == _core.ALLREDUCE:
-        return send(call.kind, op=call.op, prescale=call.prescale, postscale=call.postscale)
-    if call.kind == _core.BROADCAST:
-        (average,) = send(_core.ALLREDUCE, op=Average)
+    if kind == ALLREDUCE:
+        return send(kind, call.detail, call.prescale, call.postscale)
+    if kind == BROADCAST:
+        (average,) = send(ALLREDUCE, Average)
         # Not fresh zeros: a second derivative must reach this allreduce on every rank.
-        return [torch.where(torch.tensor(state.rank() == call.root), average, 0)]
-    if call.kind == _core.ALLGATHER:
-        me = process_set.ranks.index(state.rank())
+        return [torch.where(torch.tensor(state.rank() == call.detail), average, 0)]
+    if kind == ALLGATHER:
+        me = members.index(state.rank())
         return [
-            average.narrow(0, sum(rows[i * members : i * members + me]), shapes[i][0])
-            for i, average in enumerate(send(_core.ALLREDUCE, op=Average))
+            average.narrow(0, sum(rows[i * len(members) :][:me]), shapes[i][0])
+            for i, average in enumerate(send(ALLREDUCE, Average))
         ]
-    if call.kind == _core.ALLTOALL:
-        (returned,) = send(call.kind, splits=rows)
+    if kind == ALLTOALL:
+        (returned,) = send(kind, rows)
         unsent = shapes[0][0] - len(returned)
         return [torch.cat([returned, returned.new_zeros(unsent, *shapes[0][1:])])]
-    scale = call.prescale * call.postscale * (members if call.op == Sum else 1)
-    return [gathered * scale for gathered in send(_core.ALLGATHER)]
+    scale = call.prescale * call.postscale * (len(members) if call.detail == Sum else 1)
+    return [gathered * scale for gathered in send(ALLGATHER)]

@@ -2,44 +2,47 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from roundel import _core
-from roundel.collectives import Call, Collectives, LazyViewError
+from roundel._core import ALLREDUCE, ASYNC, GROUPED, IN_PLACE, Output
+from roundel.collectives import Collectives
 from roundel.collectives import barrier as barrier
 from roundel.collectives import join as join
 from roundel.collectives import poll as poll
 from roundel.collectives import synchronize as synchronize
 from roundel.reduce_ops import Average, Sum
 from roundel.runtime.process_sets import ProcessSet, global_process_set
-from roundel.torch.gradients import differentiable
-
-# With it the core takes a tensor itself, at a third of the cost of a capsule.
-_HAS_EXCHANGE_API = type(getattr(Tensor, "__dlpack_c_exchange_api__", None)).__name__ == "PyCapsule"
+from roundel.torch.gradients import Call, differentiable
 
 
 class _TensorCollectives(Collectives[Tensor]):
-    def export(self, tensor: Tensor, writable: bool = False) -> object:
+    plain_classes = (Tensor, torch.nn.Parameter)
+    # DLPack passes over these flags without a word.
+    lazy_checks = (Tensor.is_conj, Tensor.is_neg)
+
+    def resolve(self, tensor: Any, writable: bool) -> Tensor:
         if not isinstance(tensor, Tensor):
             raise TypeError(f"Expected a torch.Tensor, not {type(tensor)}.")
-        # DLPack passes over these flags without a word.
         if tensor.is_conj() or tensor.is_neg():
-            if writable:
-                raise LazyViewError
-            tensor = tensor.detach().resolve_conj().resolve_neg()
-        if _HAS_EXCHANGE_API:
-            return tensor
-        try:
-            return torch._C._to_dlpack(tensor)
-        except (BufferError, RuntimeError) as refusal:
-            return refusal  # For the core to explain, as it does when the exchange API refuses.
+            return tensor.detach().resolve_conj().resolve_neg()
+        return tensor
+
+    def export(self, tensor: Tensor) -> object:
+        if tensor.layout is not torch.strided or tensor.is_meta or tensor.is_quantized:
+            raise ValueError(
+                f"Expected a dense tensor in CPU memory, not one of {tensor.layout} and "
+                f"{tensor.dtype} on {tensor.device}. For a sparse one, call to_dense() or use "
+                "sparse_allreduce_async."
+            )
+        return torch._C._to_dlpack(tensor)
 
     def empty_like(self, tensor: Tensor) -> Tensor:
         return torch.empty_like(tensor)
 
-    def adopt(self, output: _core.Output, like: Tensor) -> Tensor:
+    def adopt(self, output: Output, like: Tensor) -> Tensor:
         return torch._C._from_dlpack(output.to_dlpack())
 
     def assign(self, target: Tensor, values: Tensor) -> None:
@@ -48,13 +51,11 @@ class _TensorCollectives(Collectives[Tensor]):
     def from_counts(self, counts: list[int]) -> Tensor:
         return torch.tensor(counts, dtype=torch.int32, device="cpu")
 
-    def run(
-        self, call: Call, process_set: ProcessSet, tensors: Sequence[Tensor]
-    ) -> tuple[list[Tensor], list[int]]:
-        for tensor in tensors:
+    def run(self, process_set: ProcessSet, form: int, tensors: Any, *options: Any) -> Any:
+        for tensor in tensors if form & GROUPED else (tensors,):
             if getattr(tensor, "requires_grad", False) and torch.is_grad_enabled():
-                return differentiable(self.run, call, process_set, tensors)
-        return super().run(call, process_set, tensors)
+                return differentiable(self.run, Call(process_set, form, *options), tensors)
+        return process_set._port.submit(self.frontend, form, tensors, *options)
 
 
 _collectives = _TensorCollectives()
@@ -93,8 +94,11 @@ def reduce_group_async_(
     wire: str | None,
 ) -> int:
     """`grouped_allreduce_async_` in which floating-point tensors travel as the type `wire`."""
-    call = Call(_core.ALLREDUCE, name, True, op, prescale_factor, postscale_factor, wire)
-    return _collectives.start_in_place(call, process_set, tuple(tensors))
+    form = ALLREDUCE | GROUPED | IN_PLACE | ASYNC
+    handle: int = process_set._port.submit(
+        _collectives.frontend, form, tensors, name, op, prescale_factor, postscale_factor, wire
+    )
+    return handle
 
 
 def sparse_allreduce_async(

@@ -109,12 +109,12 @@ _serials = itertools.count()
 _cohorts: weakref.WeakValueDictionary[int, Cohort] = weakref.WeakValueDictionary()
 
 
-def cohorts_in_use(process_set: ProcessSet) -> list[Cohort]:
-    """The cohorts of this set that some optimizer holds, oldest first."""
+def cohorts_in_use(process_set: ProcessSet | None = None) -> list[Cohort]:
+    """The cohorts, of this set or of any, that some optimizer holds, oldest first."""
     return [
         cohort
         for cohort in list(_cohorts.values())
-        if cohort.policy.method.process_set is process_set
+        if process_set in (None, cohort.policy.method.process_set)
         and any(slot.owners for slot in cohort.slots)
     ]
 

@@ -252,3 +252,12 @@ def _enrol_survivors(hub: Hub) -> None:
         cohort.policy.passes = 0
         for slot in cohort.slots:
             slot.reduced_at = -1
+
+
+def _open_hubs_for_survivors() -> None:
+    """At once, since this rank may have to answer a round before it next uses its optimizer."""
+    for process_set in {cohort.policy.method.process_set for cohort in cohorts_in_use()}:
+        running_hub(process_set)
+
+
+state.when_sets_appear.append(_open_hubs_for_survivors)

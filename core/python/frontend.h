@@ -1,0 +1,30 @@
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+#include <vector>
+
+#include "python/intake.h"
+
+namespace roundel::python {
+
+// Drives one framework's conversions, which are the attributes of a `roundel.collectives.Adapter`.
+// Ordinary tensors pass without running any Python, which would cost more than a small collective.
+class Frontend {
+ public:
+  explicit Frontend(nanobind::handle adapter);
+
+  // A lazy view is taken by way of a copy, which is then left in `stand_in`.
+  View take(nanobind::handle tensor, bool writable, std::vector<Lease>& leases,
+            nanobind::object& stand_in) const;
+
+  nanobind::object empty_like, adopt, assign, from_counts;
+
+ private:
+  bool is_plain(nanobind::handle tensor) const;
+
+  nanobind::tuple plain_classes_, lazy_checks_;
+  nanobind::object resolve_, export_;
+};
+
+}  // namespace roundel::python

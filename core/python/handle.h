@@ -1,0 +1,55 @@
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+#include <memory>
+#include <vector>
+
+#include "engine/operation.h"
+#include "python/frontend.h"
+
+namespace roundel::python {
+
+// Added to a `Kind`, these say how Python calls a collective and what it wants back.
+enum Form : uint16_t {
+  kKindBits = 0xF,
+  kInPlace = 0x10,
+  kAsynchronous = 0x20,
+  kGrouped = 0x40,   // A tuple of tensors goes in, and a tuple comes out.
+  kWithRows = 0x80,  // The result is paired with the rows that came from each member.
+};
+
+// Memory that the engine allocated for a result.
+struct Output {
+  View view;
+  std::shared_ptr<std::byte> memory;
+};
+
+// An operation with the Python objects that it needs. Used and destroyed with the GIL held, and
+// not before the engine is done with it.
+class Handle {
+ public:
+  // The request must have its kind.
+  void attach(const Frontend& frontend, unsigned form, nanobind::handle tensors);
+  // Of an operation that is done. Throws its error, if it has one. One without tensors gives the
+  // rank that submitted last.
+  nanobind::object result() const;
+
+  std::shared_ptr<Operation> operation = std::make_shared<Operation>();
+
+ private:
+  struct Entry {
+    nanobind::object given;
+    nanobind::object other;  // Its output; or in place, the copy that stands in for it.
+  };
+
+  void attach_one(nanobind::handle tensor);
+  nanobind::object result_of(size_t i) const;
+
+  const Frontend* frontend_ = nullptr;  // Never freed: it and its adapter hold each other.
+  unsigned form_ = 0;
+  std::vector<Entry> entries_;
+  std::vector<Lease> leases_;
+};
+
+}  // namespace roundel::python

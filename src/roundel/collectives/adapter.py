@@ -1,0 +1,54 @@
+"""What the core needs from a framework."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any, ClassVar, Generic, TypeVar
+
+from roundel import _core
+from roundel.runtime.process_sets import ProcessSet
+
+T = TypeVar("T")
+
+
+class Adapter(ABC, Generic[T]):
+    """The core calls these. An instance lives as long as the process."""
+
+    # The core tries to read instances of exactly these classes by itself, through DLPack's
+    # exchange API or the buffer protocol, unless one of the checks says that its memory does not
+    # hold its values. Everything else goes through `resolve` and `export`.
+    plain_classes: ClassVar[tuple[type, ...]] = ()
+    lazy_checks: ClassVar[tuple[Callable[[Any], bool], ...]] = ()
+
+    def __init__(self) -> None:
+        self.frontend = _core.Frontend(self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Lets a function that refers to a collective be pickled."""
+        return type(self), ()
+
+    @abstractmethod
+    def resolve(self, tensor: Any, writable: bool) -> T:
+        """The tensor, or else a copy whose memory holds its values. Raises for a wrong type."""
+
+    @abstractmethod
+    def export(self, tensor: T) -> object:
+        """A DLPack capsule, or a pair of a buffer and the name of the type that it holds."""
+
+    @abstractmethod
+    def assign(self, target: T, values: T) -> None:
+        """Finishes an in-place operation that ran on a copy from `resolve`."""
+
+    @abstractmethod
+    def empty_like(self, tensor: T) -> T: ...
+
+    @abstractmethod
+    def adopt(self, output: _core.Output, like: T) -> T:
+        """A tensor of `like`'s type on the memory that the core allocated."""
+
+    @abstractmethod
+    def from_counts(self, counts: list[int]) -> T:
+        """An int32 vector."""
+
+    def run(self, process_set: ProcessSet, form: int, tensors: Any, *options: Any) -> Any:
+        """A blocking collective that returns new tensors. Overridden to make it differentiable."""
+        return process_set._port.submit(self.frontend, form, tensors, *options)
