@@ -20,7 +20,7 @@ find_package(Threads REQUIRED)
 add_library(options INTERFACE)
 target_include_directories(options INTERFACE core)
 # A fused multiply-add rounds differently, and all SIMD variants must give the same bits.
-target_compile_options(options INTERFACE -ffp-contract=off -Wall -Wextra
+target_compile_options(options INTERFACE -ffp-contract=off -fno-plt -Wall -Wextra
                        $<$<BOOL:${ROUNDEL_WERROR}>:-Werror>)
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS
@@ -50,6 +50,12 @@ if(ROUNDEL_PYTHON)
   file(GLOB bindings CONFIGURE_DEPENDS core/python/*.cc)
   nanobind_add_module(_core STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS ${bindings})
   target_link_libraries(_core PRIVATE core)
+  # A small operation passes through many short functions. The SIMD variants are left out, so that
+  # none of their code can be inlined where the processor has not been checked.
+  include(CheckIPOSupported)
+  check_ipo_supported(RESULT can_optimize_across_files)
+  set_target_properties(core _core PROPERTIES
+                        INTERPROCEDURAL_OPTIMIZATION ${can_optimize_across_files})
   install(TARGETS _core LIBRARY DESTINATION roundel)
 endif()
 

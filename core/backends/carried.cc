@@ -39,10 +39,10 @@ void CarriedBackend::alltoall(const Group& group, const Stream&, const Stream& o
 
 void CarriedBackend::reduce_next(const Reduction& reduction, const Stream& out) {
   if (std::byte* to = out.direct(0, out.size())) {
-    kernels_.reduce(reduction, payloads_, to, nullptr, out.size());
+    kernels_.reduce(reduction, payloads_, {&to, 1}, out.size());
   } else {
     alignas(64) std::array<std::byte, kMaxCarriedBytes> result;
-    kernels_.reduce(reduction, payloads_, result.data(), nullptr, out.size());
+    kernels_.reduce(reduction, payloads_, std::array{result.data()}, out.size());
     out.write(0, out.size(), result.data());
   }
 }

@@ -11,6 +11,9 @@ namespace {
 constexpr size_t kBounceElements = 1024;
 using Bounce = std::array<std::byte, kBounceElements * sizeof(double)>;
 
+// More than a rank's share of the last-level cache.
+constexpr size_t kUncachedBytes = size_t{32} << 20;
+
 }  // namespace
 
 Stream::Stream(const Kernels& kernels, void* data, size_t bytes)
@@ -92,7 +95,14 @@ void Stream::write(size_t offset, size_t bytes, const std::byte* from) const {
   });
 }
 
+void Stream::fill(size_t offset, size_t bytes, const std::byte* from) const {
+  std::byte* to = size_ >= kUncachedBytes ? direct(offset, bytes) : nullptr;
+  if (to != nullptr) return copy_uncached(to, from, bytes);
+  write(offset, bytes, from);
+}
+
 void Stream::copy(size_t offset, const Stream& from, size_t from_offset, size_t bytes) const {
+  if (const std::byte* source = from.direct(from_offset, bytes)) return fill(offset, bytes, source);
   if (std::byte* to = direct(offset, bytes)) return from.read(from_offset, bytes, to);
   Bounce bounce;
   for (size_t done = 0; done < bytes; done += bounce.size()) {

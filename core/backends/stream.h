@@ -25,6 +25,8 @@ class Stream {
   std::byte* direct(size_t offset, size_t bytes) const;
   void read(size_t offset, size_t bytes, std::byte* to) const;
   void write(size_t offset, size_t bytes, const std::byte* from) const;
+  // The same, for what has not been read just before. In a large stream this passes the caches by.
+  void fill(size_t offset, size_t bytes, const std::byte* from) const;
   // Writes a range of `from` to `offset`.
   void copy(size_t offset, const Stream& from, size_t from_offset, size_t bytes) const;
 

@@ -62,6 +62,15 @@ void prefer_short_turns();
 void print_line(const std::string& text);
 std::string describe_errno(int code);
 
+// Starts taking a cache line away from the other cores, ahead of a write to it.
+inline void prefetch_for_write(const std::byte* address) {
+#ifdef __x86_64__
+  asm("prefetchw %0" : : "m"(*address));
+#else
+  __builtin_prefetch(address, 1);
+#endif
+}
+
 inline void relax() {
 #ifdef __x86_64__
   __builtin_ia32_pause();

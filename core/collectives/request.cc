@@ -27,7 +27,12 @@ struct Writer {
   std::string& bytes;
 
   void raw(const void* data, size_t size) { bytes.append(static_cast<const char*>(data), size); }
-  void values(const auto&... value) { (raw(&value, sizeof value), ...); }
+  void values(const auto&... value) {
+    std::array<char, (sizeof value + ...)> packed;  // One append is much faster than several.
+    char* next = packed.data();
+    ((std::memcpy(next, &value, sizeof value), next += sizeof value), ...);
+    raw(packed.data(), packed.size());
+  }
   void length(const auto& items) { values(static_cast<uint32_t>(items.size())); }
   void array(const auto& items) {
     length(items);

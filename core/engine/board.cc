@@ -77,6 +77,7 @@ void Board::receive_announcement(const shm::Record& record, uint64_t position) {
                             .asynchronous = record.type == Type::Asynchronous};
   if (record.value != kNotCarried) {
     announcement.payload = peers_.seat(record.rank).payloads.data() + record.value;
+    __builtin_prefetch(*announcement.payload);
   }
   if (record.rank != peers_.rank()) return matcher_.announce(std::move(announcement));
 

@@ -124,7 +124,7 @@ Interest Engine::interest() const {
 }
 
 void Engine::notify_callers() {
-  events_.fetch_add(1, std::memory_order_relaxed);
+  events_.store(events_.load(std::memory_order_relaxed) + 1, std::memory_order_relaxed);
   if (sleeping_callers_ > 0) peers_.ring(peers_.rank(), Bell::Callers);
 }
 

@@ -2,8 +2,10 @@
 
 #ifdef __x86_64__
 #include <cpuid.h>
-#include <xmmintrin.h>
+#include <emmintrin.h>
 #endif
+
+#include <cstring>
 
 #include "base/error.h"
 #include "kernels/variants.h"
@@ -51,6 +53,30 @@ bool has_vector_form(const Reduction& reduction) {
 
 }  // namespace
 
+void copy_uncached(std::byte* to, const std::byte* from, size_t bytes) {
+  size_t done = 0;
+#ifdef __x86_64__
+  constexpr size_t kLine = 64;
+  done = std::min(bytes, -reinterpret_cast<uintptr_t>(to) % kLine);
+  std::memcpy(to, from, done);
+  // Many loads, then many stores: a load just after a store to the same offset in another page
+  // waits for that store, which here takes a trip to memory.
+  for (__m128i block[16]; bytes - done >= sizeof block; done += sizeof block) {
+#pragma GCC unroll 16
+    for (size_t i = 0; i < std::size(block); ++i) {
+      block[i] = _mm_loadu_si128(reinterpret_cast<const __m128i*>(from + done) + i);
+    }
+#pragma GCC unroll 16
+    for (size_t i = 0; i < std::size(block); ++i) {
+      _mm_stream_si128(reinterpret_cast<__m128i*>(to + done) + i, block[i]);
+      asm volatile("" ::: "memory");  // Out of order, lines would leave half written.
+    }
+  }
+  _mm_sfence();
+#endif
+  std::memcpy(to + done, from + done, bytes - done);
+}
+
 std::vector<const Variant*> Kernels::runnable() {
   std::vector<const Variant*> variants{&kPortable};
 #ifdef __x86_64__
@@ -78,9 +104,9 @@ Kernels::Kernels(std::string_view name) : variant_(nullptr) {
 }
 
 void Kernels::reduce(const Reduction& reduction, std::span<const std::byte* const> sources,
-                     std::byte* out, std::byte* copy, size_t bytes) const {
+                     std::span<std::byte* const> outputs, size_t bytes) const {
   [[maybe_unused]] const DefaultFloatMode mode;
-  const ReduceCall call{simplified(reduction), sources.data(), sources.size(), out, copy, bytes};
+  const ReduceCall call{simplified(reduction), sources.data(), sources.size(), outputs.data(), outputs.size(), bytes};
   (has_vector_form(call.reduction) ? variant_->reduce : reduce_scalar)(call);
 }
 

@@ -30,8 +30,8 @@ struct ReduceCall {
   Reduction reduction;
   const std::byte* const* sources;
   size_t source_count;
-  std::byte* out;   // May be one of the sources.
-  std::byte* copy;  // Receives the result as well, unless null.
+  std::byte* const* outputs;  // Each receives the result, and may be one of the sources.
+  size_t output_count;
   size_t bytes;
 };
 
@@ -42,6 +42,9 @@ struct Variant {
                   size_t count);
 };
 
+// Copies past the caches, which is faster for data that is too large to stay in them.
+void copy_uncached(std::byte* to, const std::byte* from, size_t bytes);
+
 class Kernels {
  public:
   // `name` is a variant's, or "auto" for the fastest. Throws if this processor cannot run it.
@@ -50,9 +53,8 @@ class Kernels {
 
   const char* name() const { return variant_->name; }
 
-  // Combines `sources` from first to last.
-  void reduce(const Reduction& reduction, std::span<const std::byte* const> sources, std::byte* out,
-              std::byte* copy, size_t bytes) const;
+  // Combines `sources` from first to last, and writes the result to each of `outputs`.
+  void reduce(const Reduction& reduction, std::span<const std::byte* const> sources, std::span<std::byte* const> outputs, size_t bytes) const;
   // Between the types of `is_common_float`, by way of float32, rounding to nearest even.
   void convert(DType from_type, const std::byte* from, DType to_type, std::byte* to,
                size_t count) const;

@@ -20,8 +20,9 @@ void for_each_element(const ReduceCall& call, Element element) {
       std::memcpy(&value, call.sources[source] + at, sizeof value);
       return value;
     });
-    std::memcpy(call.out + at, &result, sizeof result);
-    if (call.copy != nullptr) std::memcpy(call.copy + at, &result, sizeof result);
+    for (std::byte* output : std::span(call.outputs, call.output_count)) {
+      std::memcpy(output + at, &result, sizeof result);
+    }
   }
 }
 

@@ -113,8 +113,7 @@ class Reducer {
       }
       if constexpr (Short) std::memcpy(to, padded, bytes);
     };
-    store(call_.out + at);
-    if (call_.copy != nullptr) store(call_.copy + at);
+    for (size_t output = 0; output < call_.output_count; ++output) store(call_.outputs[output] + at);
   }
 
   ReduceCall call_;

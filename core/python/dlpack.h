@@ -42,6 +42,7 @@ struct ExchangeApi {
   const ExchangeApi* previous;
   void* allocator;
   int (*from_object)(void* object, Versioned** out);
+  int (*to_object)(Versioned* owned, void** object);
 };
 
 }  // namespace roundel::dlpack

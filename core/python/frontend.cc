@@ -10,25 +10,27 @@ Frontend::Frontend(nb::handle adapter)
       assign(adapter.attr("assign")),
       from_counts(adapter.attr("from_counts")),
       plain_classes_(nb::cast<nb::tuple>(adapter.attr("plain_classes"))),
-      lazy_checks_(nb::cast<nb::tuple>(adapter.attr("lazy_checks"))),
+      is_negated_(adapter.attr("is_negated")),
+      is_conjugated_(adapter.attr("is_conjugated")),
       resolve_(adapter.attr("resolve")),
       export_(adapter.attr("export")) {}
 
-bool Frontend::is_plain(nb::handle tensor) const {
+std::optional<View> Frontend::take_plain(nb::handle tensor, bool writable,
+                                         std::vector<Lease>& leases) const {
   bool listed = false;
   for (const nb::handle plain : plain_classes_) listed = listed || tensor.type().is(plain);
-  if (!listed) return false;
-  for (const nb::handle is_lazy : lazy_checks_) {
-    if (is_lazy(tensor).ptr() == Py_True) return false;
-  }
-  return true;
+  const auto holds = [&](const nb::object& check) {
+    return !check.is_none() && check(tensor).ptr() == Py_True;
+  };
+  if (!listed || holds(is_negated_)) return std::nullopt;
+  std::optional<View> view = take_directly(tensor, writable, leases);
+  if (view && info(view->dtype).family == Family::Complex && holds(is_conjugated_)) view.reset();
+  return view;
 }
 
 View Frontend::take(nb::handle tensor, bool writable, std::vector<Lease>& leases,
                     nb::object& stand_in) const {
-  if (is_plain(tensor)) {
-    if (auto view = take_directly(tensor, writable, leases)) return std::move(*view);
-  }
+  if (auto view = take_plain(tensor, writable, leases)) return std::move(*view);
   const nb::object resolved = resolve_(tensor, writable);
   if (!resolved.is(tensor)) stand_in = resolved;
   return take_exported(export_(resolved), writable, leases);

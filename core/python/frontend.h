@@ -21,10 +21,10 @@ class Frontend {
   nanobind::object empty_like, adopt, assign, from_counts;
 
  private:
-  bool is_plain(nanobind::handle tensor) const;
+  std::optional<View> take_plain(nanobind::handle tensor, bool writable, std::vector<Lease>& leases) const;
 
-  nanobind::tuple plain_classes_, lazy_checks_;
-  nanobind::object resolve_, export_;
+  nanobind::tuple plain_classes_;
+  nanobind::object is_negated_, is_conjugated_, resolve_, export_;
 };
 
 }  // namespace roundel::python

@@ -37,8 +37,9 @@ nb::object Handle::result_of(size_t i) const {
   }
   if (entry.other.is_valid()) return entry.other;
   Buffers& buffers = operation->buffers;
-  return frontend_->adopt(Output{std::move(buffers.outputs[i]), std::move(buffers.owned[i])},
-                          entry.given);
+  Output output{std::move(buffers.outputs[i]), std::move(buffers.owned[i])};
+  if (nb::object tensor = give_directly(output, entry.given)) return tensor;
+  return frontend_->adopt(std::move(output), entry.given);
 }
 
 nb::object Handle::result() const {

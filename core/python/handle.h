@@ -19,12 +19,6 @@ enum Form : uint16_t {
   kWithRows = 0x80,  // The result is paired with the rows that came from each member.
 };
 
-// Memory that the engine allocated for a result.
-struct Output {
-  View view;
-  std::shared_ptr<std::byte> memory;
-};
-
 // An operation with the Python objects that it needs. Used and destroyed with the GIL held, and
 // not before the engine is done with it.
 class Handle {

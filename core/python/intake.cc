@@ -92,6 +92,28 @@ std::optional<View> take_buffer(nb::handle source, bool writable, std::vector<Le
   return view;
 }
 
+template <class Managed>
+Managed* exported(Output output) {
+  struct Export : Managed {
+    Output output;
+  };
+  auto* result = new Export{{}, std::move(output)};
+  View& view = result->output.view;
+  const DTypeInfo& type = info(view.dtype);
+  result->tensor = {.data = view.data,
+                    .device_type = view.device.type,
+                    .device_index = view.device.index,
+                    .ndim = static_cast<int32_t>(view.shape.size()),
+                    .code = static_cast<uint8_t>(type.family),
+                    .bits = static_cast<uint8_t>(type.bytes * 8),
+                    .lanes = 1,
+                    .shape = view.shape.data(),
+                    .strides = nullptr,
+                    .byte_offset = 0};
+  result->deleter = [](Managed* self) { delete static_cast<Export*>(self); };
+  return result;
+}
+
 }  // namespace
 
 DType dtype_named(std::string_view name) {
@@ -134,29 +156,24 @@ View take_exported(nb::handle exported, bool writable, std::vector<Lease>& lease
   return view_of(managed->tensor);
 }
 
-nb::capsule to_capsule(const View& view, std::shared_ptr<std::byte> memory) {
-  struct Export : dlpack::Managed {
-    Dims shape;
-    std::shared_ptr<std::byte> memory;
-  };
-  auto* exported = new Export{{}, view.shape, std::move(memory)};
-  const DTypeInfo& type = info(view.dtype);
-  exported->tensor = {.data = view.data,
-                      .device_type = view.device.type,
-                      .device_index = view.device.index,
-                      .ndim = static_cast<int32_t>(view.shape.size()),
-                      .code = static_cast<uint8_t>(type.family),
-                      .bits = static_cast<uint8_t>(type.bytes * 8),
-                      .lanes = 1,
-                      .shape = exported->shape.data(),
-                      .strides = nullptr,
-                      .byte_offset = 0};
-  exported->deleter = [](dlpack::Managed* self) { delete static_cast<Export*>(self); };
+nb::capsule to_capsule(Output output) {
   // A consumer renames the capsule and takes the deleter upon itself.
-  return nb::steal<nb::capsule>(PyCapsule_New(exported, kFreshCapsule, [](PyObject* capsule) {
+  const auto unless_consumed = [](PyObject* capsule) {
     if (PyCapsule_IsValid(capsule, kFreshCapsule) == 0) return;
     release<dlpack::Managed>(PyCapsule_GetPointer(capsule, kFreshCapsule));
-  }));
+  };
+  return nb::steal<nb::capsule>(
+      PyCapsule_New(exported<dlpack::Managed>(std::move(output)), kFreshCapsule, unless_consumed));
+}
+
+nb::object give_directly(Output& output, nb::handle like) {
+  const dlpack::ExchangeApi* api = exchange_api(like);
+  if (api == nullptr) return {};
+  auto* managed = exported<dlpack::Versioned>(std::move(output));
+  managed->major = 1;
+  void* object = nullptr;
+  if (api->to_object(managed, &object) != 0) throw nb::python_error();
+  return nb::steal(static_cast<PyObject*>(object));
 }
 
 }  // namespace roundel::python

@@ -19,8 +19,16 @@ std::optional<View> take_directly(nanobind::handle tensor, bool writable,
 // Views a DLPack capsule, or a pair of a buffer and the name of the type that it really holds.
 View take_exported(nanobind::handle exported, bool writable, std::vector<Lease>& leases);
 
-// Hands row-major memory to a framework.
-nanobind::capsule to_capsule(const View& view, std::shared_ptr<std::byte> memory);
+// Memory that the engine allocated for a result, in row-major order.
+struct Output {
+  View view;
+  std::shared_ptr<std::byte> memory;
+};
+
+nanobind::capsule to_capsule(Output output);
+// Makes a tensor through the exchange API of `like`'s class. Without one, leaves `output` alone
+// and returns an invalid object.
+nanobind::object give_directly(Output& output, nanobind::handle like);
 
 DType dtype_named(std::string_view name);
 

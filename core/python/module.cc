@@ -144,7 +144,7 @@ void define(nb::module_& module) {
   const PyType_Slot as_bytes[] = {{Py_bf_getbuffer, reinterpret_cast<void*>(export_bytes)}, {}};
   nb::class_<Output>(module, "Output", nb::type_slots(as_bytes))
       .def_prop_ro("shape", [](const Output& self) { return self.view.shape; })
-      .def("to_dlpack", [](const Output& self) { return to_capsule(self.view, self.memory); });
+      .def("to_dlpack", [](const Output& self) { return to_capsule(self); });
 
   nb::class_<Frontend>(module, "Frontend").def(nb::init<nb::handle>());
 

@@ -49,18 +49,18 @@ void check_against_portable(const Kernels& kernels, const Reduction& how, std::m
     sources.push_back(inputs.back().data() + misalignment);
   }
   Bytes expected(count * size);
-  Kernels("portable").reduce(how, sources, expected.data(), nullptr, count * size);
+  Kernels("portable").reduce(how, sources, std::array{expected.data()}, count * size);
 
   // The last element alone: a result must not depend on its place in the buffer.
   std::vector<const std::byte*> lasts = sources;
   for (const std::byte*& last : lasts) last += (count - 1) * size;
   Bytes alone(size);
-  kernels.reduce(how, lasts, alone.data(), nullptr, size);
+  kernels.reduce(how, lasts, std::array{alone.data()}, size);
   CHECK(same_values(how.dtype, alone.data(), &expected[(count - 1) * size], 1));
 
   Bytes copy(count * size);
   std::byte* in_place = inputs[random() % how.members].data() + misalignment;
-  kernels.reduce(how, sources, in_place, copy.data(), count * size);
+  kernels.reduce(how, sources, std::array{in_place, copy.data()}, count * size);
   CHECK(same_values(how.dtype, in_place, expected.data(), count));
   CHECK(std::memcmp(in_place, copy.data(), copy.size()) == 0);
 }
@@ -109,12 +109,26 @@ TEST(every_variant_converts_like_the_portable_one) {
   }
 }
 
+TEST(an_uncached_copy_takes_any_alignment_and_length) {
+  std::mt19937 random(5);
+  const Bytes from = random_bytes(random, 900);
+  for (int trial = 0; trial < 500; ++trial) {
+    const size_t offset = random() % 100;
+    const size_t bytes = random() % 800;
+    Bytes actual(900);
+    Bytes expected(900);
+    copy_uncached(&actual[offset], &from[trial % 100], bytes);
+    std::memcpy(&expected[offset], &from[trial % 100], bytes);
+    CHECK(actual == expected);
+  }
+}
+
 template <class T>
 T reduce_copies(const Variant& variant, const Reduction& how, T value) {
   const std::vector sources(how.members, reinterpret_cast<const std::byte*>(&value));
   T result{};
   Kernels(variant.name)
-      .reduce(how, sources, reinterpret_cast<std::byte*>(&result), nullptr, sizeof(T));
+      .reduce(how, sources, std::array{reinterpret_cast<std::byte*>(&result)}, sizeof(T));
   return result;
 }
 

@@ -1,9 +1,7 @@
 """Roundel under Horovod's names, for existing programs. New ones import `roundel`."""
 
-import roundel
 from horovod.runner import run
+from roundel._version import HOROVOD_VERSION
 
 __all__ = ["__version__", "run"]
-
-# Programs compare this with Horovod's releases, some of them as text.
-__version__ = f"0.28.1+roundel.{roundel.__version__}"
+__version__ = HOROVOD_VERSION

@@ -14,11 +14,6 @@ void Lockstep::begin() {
   last_readers_.clear();
 }
 
-void Lockstep::step(const Group& group) {
-  signal(group.ranks);
-  for (const int rank : group.ranks) await(rank);
-}
-
 void Lockstep::end(const Group& group) {
   signal(group.ranks);
   last_readers_ = group.ranks;

@@ -18,8 +18,15 @@ class Lockstep {
   // Waits until the readers of the last transfer have let go of this rank's staging area.
   void begin();
   // Once it returns, each member sees what every member wrote before its own call.
-  void step(const Group& group);
-  // Tells the members that this rank has read all that it needs, without waiting for them.
+  void step(const Group& group) { step(group, [] {}); }
+  // With something to do while the others arrive.
+  void step(const Group& group, auto meanwhile) {
+    signal(group.ranks);
+    meanwhile();
+    for (const int rank : group.ranks) await(rank);
+  }
+  // Tells the members that this rank has read all that it needs, without waiting for them. Needed
+  // only if it has touched their memory since the last step.
   void end(const Group& group);
 
  private:

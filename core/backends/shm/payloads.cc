@@ -39,6 +39,7 @@ std::optional<uint32_t> Payloads::take(size_t bytes) {
     if (shelf.place_bytes < bytes || shelf.free.empty()) continue;
     const uint32_t offset = shelf.free.back();
     shelf.free.pop_back();
+    if (!shelf.free.empty()) sys::prefetch_for_write(&peers_.mine().payloads[shelf.free.back()]);
     return offset;
   }
   return std::nullopt;

@@ -1,19 +1,16 @@
 #include "backends/shm/shm_backend.h"
 
 #include <algorithm>
-#include <cstdlib>
 
 namespace roundel::shm {
 namespace {
 
-size_t tun(const char* n, size_t d) {
-  const char* v = getenv(n);
-  return v ? atol(v) : d;
-}
 // Small enough that a round stays in the second-level cache.
-const size_t kChunkBytes = tun("T_CHUNK", size_t{32} << 10);
-// From here up, one copy by the kernel beats two through the staging area.
-const size_t kDirectBytes = tun("T_DIRECT", size_t{32} << 10);
+constexpr size_t kChunkBytes = size_t{64} << 10;
+// One copy by the kernel beats two through the staging area between these sizes. Beyond them,
+// pinning the pages costs more than the second copy.
+constexpr size_t kLeastDirectBytes = size_t{16} << 10;
+constexpr size_t kMostDirectBytes = size_t{16} << 20;
 // A multiple of every element size.
 constexpr size_t kLine = 64;
 
@@ -76,38 +73,43 @@ void ShmBackend::stage_shares(const Slots& slots, size_t round, const Stream& in
   }
 }
 
-// Reduces the range `from` of this member's input with what the others staged for it. The result
-// goes to `out` at `to`, and to `copy` unless that is null. The member's own slot is scratch.
+// Reduces the range `from` of this member's input with what the others staged for it, into `out`
+// at `to`. To `answer` is to write the result over what they staged. The own slot is scratch.
 void ShmBackend::reduce_share(const Slots& slots, size_t round, const Reduction& reduction,
                               std::span<const int> joined, const Stream& in, Range from,
-                              const Stream& out, size_t to, std::byte* copy) {
+                              const Stream& out, size_t to, bool answer) {
   if (from.bytes == 0) return;
   const int me = slots.group.me;
   std::byte* scratch = slots.at(me, round, me);
+  bool result_in_scratch = false;
   sources_.clear();
+  outputs_.clear();
   for (int member = 0; member < slots.group.size(); ++member) {
     if (contains(joined, member)) continue;
-    const std::byte* source = member == me ? in.direct(from.offset, from.bytes) : nullptr;
-    if (member == me && source == nullptr) in.read(from.offset, from.bytes, scratch);
-    sources_.push_back(source != nullptr ? source : slots.at(member, round, me));
+    if (member != me) {
+      sources_.push_back(slots.at(member, round, me));
+      if (answer) outputs_.push_back(slots.at(member, round, me));
+      continue;
+    }
+    const std::byte* source = in.direct(from.offset, from.bytes);
+    if (source == nullptr) in.read(from.offset, from.bytes, scratch);
+    sources_.push_back(source != nullptr ? source : scratch);
+    std::byte* result = out.direct(to, from.bytes);
+    result_in_scratch = result == nullptr;
+    outputs_.push_back(result_in_scratch ? scratch : result);
   }
-  const bool wanted = !contains(joined, me);
-  if (std::byte* result = wanted ? out.direct(to, from.bytes) : nullptr) {
-    return kernels_.reduce(reduction, sources_, result, copy, from.bytes);
-  }
-  std::byte* result = copy != nullptr ? copy : scratch;
-  kernels_.reduce(reduction, sources_, result, nullptr, from.bytes);
-  if (wanted) out.write(to, from.bytes, result);
+  kernels_.reduce(reduction, sources_, outputs_, from.bytes);
+  if (result_in_scratch) out.write(to, from.bytes, scratch);
 }
 
-// A reduce-scatter and an allgather, pipelined: while chunk k is staged, chunk k - 1 is reduced
-// and chunk k - 2 is collected.
+// A reduce-scatter and an allgather, pipelined: chunk k - 2 is collected, chunk k staged in its
+// place, and chunk k - 1 reduced. Answering in the slot that asked sends each cache line to the
+// other core and back once, where a separate result buffer would double that traffic.
 void ShmBackend::allreduce(const Group& group, const Reduction& reduction,
                            std::span<const int> joined, const Stream& in, const Stream& out,
                            size_t bytes) {
   const int size = group.size();
-  const int result_slot = size;
-  const Slots slots = slots_for(group, size + 1);
+  const Slots slots = slots_for(group, size);
   const size_t share = (bytes + (size * kLine) - 1) / (size * kLine) * kLine;
   Bounds bounds(size + 1);
   for (int member = 0; member <= size; ++member) bounds[member] = std::min(bytes, member * share);
@@ -117,19 +119,16 @@ void ShmBackend::allreduce(const Group& group, const Reduction& reduction,
   lockstep_.begin();
   for (size_t round = 0; round < rounds + 2; ++round) {
     if (round > 0) lockstep_.step(group);
-    if (active && round < rounds) stage_shares(slots, round, in, bounds);
-    if (round >= 1) {
-      const Range mine = slots.chunk(bounds, group.me, round - 1);
-      reduce_share(slots, round - 1, reduction, joined, in, mine, out, mine.offset,
-                   slots.at(group.me, round - 1, result_slot));
-    }
     for (int member = 0; active && round >= 2 && member < size; ++member) {
       if (member == group.me) continue;
       const Range theirs = slots.chunk(bounds, member, round - 2);
-      out.write(theirs.offset, theirs.bytes, slots.at(member, round - 2, result_slot));
+      out.write(theirs.offset, theirs.bytes, slots.at(group.me, round, member));
     }
+    if (active) stage_shares(slots, round, in, bounds);
+    if (round == 0) continue;
+    const Range mine = slots.chunk(bounds, group.me, round - 1);
+    reduce_share(slots, round - 1, reduction, joined, in, mine, out, mine.offset, true);
   }
-  lockstep_.end(group);
 }
 
 void ShmBackend::reduce_scatter(const Group& group, const Reduction& reduction, const Stream& in,
@@ -141,8 +140,7 @@ void ShmBackend::reduce_scatter(const Group& group, const Reduction& reduction, 
     stage_shares(slots, round, in, bounds);
     lockstep_.step(group);
     const Range mine = slots.chunk(bounds, group.me, round);
-    reduce_share(slots, round, reduction, {}, in, mine, out, mine.offset - bounds[group.me],
-                 nullptr);
+    reduce_share(slots, round, reduction, {}, in, mine, out, mine.offset - bounds[group.me], false);
   }
   lockstep_.end(group);
 }
@@ -165,7 +163,7 @@ void ShmBackend::allgather(const Group& group, const Stream& in, const Stream& o
     for (int member = 0; member < group.size(); ++member) {
       if (member == group.me && &in == &out) continue;
       const Range chunk = slots.chunk(bounds, member, round);
-      out.write(chunk.offset, chunk.bytes, slots.at(member, round, 0));
+      out.fill(chunk.offset, chunk.bytes, slots.at(member, round, 0));
     }
   }
   lockstep_.end(group);
@@ -192,7 +190,7 @@ void ShmBackend::alltoall(const Group& group, const Stream& in, const Stream& ou
     lockstep_.step(group);
     for (int member = 0; member < group.size(); ++member) {
       const Range chunk = slots.chunk({pulls[member].to, pulls[member].from.bytes}, round);
-      if (member != me) out.write(chunk.offset, chunk.bytes, slots.at(member, round, me));
+      if (member != me) out.fill(chunk.offset, chunk.bytes, slots.at(member, round, me));
     }
   }
   lockstep_.end(group);
@@ -202,7 +200,8 @@ void ShmBackend::alltoall(const Group& group, const Stream& in, const Stream& ou
 // Every member gets the same answer.
 bool ShmBackend::pull_directly(const Group& group, const Stream& in, const Stream& out,
                                std::span<const Pull> pulls, size_t longest) {
-  if (longest < kDirectBytes) return false;
+  // Where ranks share cores, the many steps of staging cost more still.
+  if (longest < kLeastDirectBytes || (longest > kMostDirectBytes && !crowded_)) return false;
   const auto plain = [](const Stream& stream) {
     return stream.size() == 0 || stream.direct(0, stream.size()) != nullptr;
   };
@@ -221,10 +220,11 @@ bool ShmBackend::pull_directly(const Group& group, const Stream& in, const Strea
     direct_.read(rank, peers_.seat(rank).window + from.offset, out.direct(to, from.bytes),
                  from.bytes);
   }
-  const auto& [from, to] = pulls[group.me];
-  if (&in != &out) out.copy(to, in, from.offset, from.bytes);
   // The input must stay as it is until all have read it.
-  lockstep_.step(group);
+  lockstep_.step(group, [&] {
+    const Pull& own = pulls[group.me];
+    if (&in != &out) out.copy(own.to, in, own.from.offset, own.from.bytes);
+  });
   return true;
 }
 

@@ -8,9 +8,9 @@
 
 namespace roundel::shm {
 
-// Moves data through each rank's staging area in chunks that stay in cache. A rank writes only
-// its own area, and round k uses half k % 2 of it: a member that has passed step k knows that
-// all have finished reading round k - 1, so one step a round is enough.
+// Moves data through each rank's staging area in chunks that stay in cache. Round k uses half
+// k % 2 of it: a member that has passed step k knows that all have finished with round k - 1, so
+// one step a round is enough.
 class ShmBackend final : public Backend {
  public:
   ShmBackend(const Peers& peers, const Kernels& kernels, Lockstep& lockstep, DirectReads& direct,
@@ -40,7 +40,7 @@ class ShmBackend final : public Backend {
   void stage_shares(const Slots& slots, size_t round, const Stream& in, const Bounds& bounds) const;
   void reduce_share(const Slots& slots, size_t round, const Reduction& reduction,
                     std::span<const int> joined, const Stream& in, Range from, const Stream& out,
-                    size_t to, std::byte* copy);
+                    size_t to, bool answer);
   bool pull_directly(const Group& group, const Stream& in, const Stream& out,
                      std::span<const Pull> pulls, size_t longest);
 
@@ -50,6 +50,7 @@ class ShmBackend final : public Backend {
   DirectReads& direct_;
   bool crowded_;
   std::vector<const std::byte*> sources_;
+  std::vector<std::byte*> outputs_;
 };
 
 }  // namespace roundel::shm

@@ -4,7 +4,7 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from roundel._version import __version__
+from roundel._version import HOROVOD_VERSION, __version__
 from roundel.cli import run
 
 _COMMANDS = {"run": (run.main, "run a command as several ranks on this host")}
@@ -29,5 +29,4 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 def horovodrun(arguments: Sequence[str] | None = None) -> int:
     words = sys.argv[1:] if arguments is None else arguments
-    # Scripts compare this number with Horovod's releases.
-    return run.main(words, program="horovodrun", version=f"0.28.1+roundel.{__version__}")
+    return run.main(words, program="horovodrun", version=HOROVOD_VERSION)

@@ -17,7 +17,8 @@ class Adapter(ABC, Generic[T]):
     # exchange API or the buffer protocol, unless one of the checks says that its memory does not
     # hold its values. Everything else goes through `resolve` and `export`.
     plain_classes: ClassVar[tuple[type, ...]] = ()
-    lazy_checks: ClassVar[tuple[Callable[[Any], bool], ...]] = ()
+    is_negated: ClassVar[Callable[[Any], bool] | None] = None
+    is_conjugated: ClassVar[Callable[[Any], bool] | None] = None
 
     def __init__(self) -> None:
         self.frontend = _core.Frontend(self)
@@ -49,6 +50,18 @@ class Adapter(ABC, Generic[T]):
     def from_counts(self, counts: list[int]) -> T:
         """An int32 vector."""
 
-    def run(self, process_set: ProcessSet, form: int, tensors: Any, *options: Any) -> Any:
+    def run(
+        self,
+        process_set: ProcessSet,
+        form: int,
+        tensors: Any,
+        name: str | None,
+        detail: object = None,
+        prescale: float = 1.0,
+        postscale: float = 1.0,
+        wire: str | None = None,
+    ) -> Any:
         """A blocking collective that returns new tensors. Overridden to make it differentiable."""
-        return process_set._port.submit(self.frontend, form, tensors, *options)
+        return process_set._port.submit(
+            self.frontend, form, tensors, name, detail, prescale, postscale, wire
+        )

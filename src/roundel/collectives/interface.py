@@ -397,7 +397,7 @@ class Collectives(Adapter[T]):
     ) -> Any:
         wire = wire_of(compression)
         if wire or compression is NoneCompressor:
-            return self.run(process_set, form, tensors, *options, wire)
+            return self.run(process_set, form, tensors, *(*options, wire))
         if not form & GROUPED:
             compressed, context = compression.compress(tensors)
             return compression.decompress(

@@ -21,7 +21,8 @@ from roundel.torch.gradients import Call, differentiable
 class _TensorCollectives(Collectives[Tensor]):
     plain_classes = (Tensor, torch.nn.Parameter)
     # DLPack passes over these flags without a word.
-    lazy_checks = (Tensor.is_conj, Tensor.is_neg)
+    is_negated = staticmethod(Tensor.is_neg)
+    is_conjugated = staticmethod(Tensor.is_conj)
 
     def resolve(self, tensor: Any, writable: bool) -> Tensor:
         if not isinstance(tensor, Tensor):
@@ -51,11 +52,24 @@ class _TensorCollectives(Collectives[Tensor]):
     def from_counts(self, counts: list[int]) -> Tensor:
         return torch.tensor(counts, dtype=torch.int32, device="cpu")
 
-    def run(self, process_set: ProcessSet, form: int, tensors: Any, *options: Any) -> Any:
+    def run(
+        self,
+        process_set: ProcessSet,
+        form: int,
+        tensors: Any,
+        name: str | None,
+        detail: object = None,
+        prescale: float = 1.0,
+        postscale: float = 1.0,
+        wire: str | None = None,
+    ) -> Any:
         for tensor in tensors if form & GROUPED else (tensors,):
             if getattr(tensor, "requires_grad", False) and torch.is_grad_enabled():
-                return differentiable(self.run, Call(process_set, form, *options), tensors)
-        return process_set._port.submit(self.frontend, form, tensors, *options)
+                call = Call(process_set, form, name, detail, prescale, postscale, wire)
+                return differentiable(self.run, call, tensors)
+        return process_set._port.submit(
+            self.frontend, form, tensors, name, detail, prescale, postscale, wire
+        )
 
 
 _collectives = _TensorCollectives()
