@@ -10,7 +10,7 @@
 namespace roundel {
 
 // Member m's share of a stream is the bytes from bounds[m] to bounds[m + 1].
-using Bounds = std::vector<size_t>;
+using Bounds = SmallVector<size_t, 5>;
 
 inline Bounds bounds_of(const Dims& rows, size_t row_bytes) {
   Bounds bounds(rows.size() + 1);

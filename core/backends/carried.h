@@ -13,7 +13,7 @@ inline constexpr size_t kMaxCarriedBytes = size_t{16} << 10;
 // member works out its own result. Each call uses up the next part of each member's payload.
 class CarriedBackend final : public Backend {
  public:
-  CarriedBackend(const Kernels& kernels, std::vector<const std::byte*>& payloads)
+  CarriedBackend(const Kernels& kernels, std::span<const std::byte*> payloads)
       : kernels_(kernels), payloads_(payloads) {}
 
   void allreduce(const Group& group, const Reduction& reduction, std::span<const int> joined,
@@ -31,7 +31,7 @@ class CarriedBackend final : public Backend {
 
   const Kernels& kernels_;
   // The unused rest of each payload, in the order of the members. Joined ones are left out.
-  std::vector<const std::byte*>& payloads_;
+  std::span<const std::byte*> payloads_;
 };
 
 }  // namespace roundel

@@ -45,7 +45,7 @@ class Stream {
   void for_each_piece(size_t offset, size_t bytes, Visit visit) const;
 
   const Kernels* kernels_;
-  std::vector<Part> parts_;
+  SmallVector<Part, 1> parts_;
   size_t size_ = 0;
 };
 

@@ -3,13 +3,13 @@
 #include <cstddef>
 #include <cstdint>
 #include <span>
-#include <vector>
 
 #include "base/dtype.h"
+#include "base/small_vector.h"
 
 namespace roundel {
 
-using Dims = std::vector<int64_t>;
+using Dims = SmallVector<int64_t, 4>;
 
 // Numbered as in DLPack.
 struct Device {

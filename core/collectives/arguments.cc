@@ -2,6 +2,7 @@
 
 #include <cmath>
 
+#include "backends/backend.h"
 #include "base/error.h"
 
 namespace roundel {
@@ -49,7 +50,7 @@ void check_splits(Request& request, int members) {
       refuse(request, rows, " rows cannot be divided equally among ", members,
              " ranks. Pass splits.");
     }
-    splits.assign(members, rows / members);
+    splits = split_evenly(rows, members);
   }
   if (std::ssize(splits) != members) {
     refuse(request, "splits has ", splits.size(), " entries, but needs one for each of the ",

@@ -86,7 +86,7 @@ void Executor::allreduce(std::span<const Task* const> tasks) {
     bytes = 0;
   };
   for (const Task* task : tasks) {
-    const std::vector<TensorSpec>& tensors = task->request().tensors;
+    const auto& tensors = task->request().tensors;
     for (size_t i = 0; i < tensors.size(); ++i) {
       if (tensors[i].wire != wire) flush();
       wire = tensors[i].wire;
@@ -114,13 +114,13 @@ void Executor::allgather(const Task& task, size_t i) {
   Dims rows(group_.size());
   for (size_t m = 0; m < rows.size(); ++m) rows[m] = task.requests[m]->tensors[i].shape[0];
   Dims& received = task.buffers->received_rows;
-  received.insert(received.end(), rows.begin(), rows.end());
+  received.append(rows.begin(), rows.end());
   backend_.allgather(group_, input(task, i), new_output(task, i, total(rows)),
                      bounds_of(rows, row_bytes(task.request().tensors[i])));
 }
 
 void Executor::alltoall(const Task& task) {
-  std::vector<Bounds> sends;
+  SmallVector<Bounds, 4> sends;
   Dims& received = task.buffers->received_rows;
   for (const auto& request : task.requests) {
     sends.push_back(bounds_of(request->numbers, row_bytes(request->tensors[0])));
@@ -154,9 +154,9 @@ Stream Executor::new_output(const Task& task, size_t i, int64_t rows) const {
   View view = buffers.inputs[i];
   view.strides.clear();
   view.shape[0] = rows;
-  view.data = buffers.owned.emplace_back(buffers.allocate(view.dtype, view.shape)).get();
+  view.data = buffers.owned.push_back(buffers.allocate(view.dtype, view.shape)).get();
   Stream out(kernels_);
-  out.append(buffers.outputs.emplace_back(std::move(view)), task.request().tensors[i].wire);
+  out.append(buffers.outputs.push_back(std::move(view)), task.request().tensors[i].wire);
   return out;
 }
 

@@ -50,7 +50,7 @@ struct Request {
   double postscale = 1;
   int64_t subject = 0;  // Broadcast: the root's rank. AddSet, RemoveSet: the set.
   Dims numbers;         // Alltoall: the rows for each member. AddSet, RemoveSet: the ranks.
-  std::vector<TensorSpec> tensors;
+  SmallVector<TensorSpec, 1> tensors;
 
   size_t wire_bytes() const;
   // For messages: "allreduce 'loss'".

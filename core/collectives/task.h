@@ -10,12 +10,12 @@ namespace roundel {
 
 // This rank's memory for one operation.
 struct Buffers {
-  std::vector<View> inputs;
+  SmallVector<View, 1> inputs;
   // Allreduce and broadcast: one for each input, or none to work in place. The other
   // collectives fill this in after matching, with memory from `allocate`, which `owned` holds.
-  std::vector<View> outputs;
+  SmallVector<View, 1> outputs;
   std::function<std::shared_ptr<std::byte>(DType, const Dims&)> allocate;
-  std::vector<std::shared_ptr<std::byte>> owned;
+  SmallVector<std::shared_ptr<std::byte>, 1> owned;
   Dims received_rows;  // Allgather, alltoall: from each member, tensor by tensor.
 
   const View& destination(size_t i) const { return i < outputs.size() ? outputs[i] : inputs[i]; }
@@ -23,8 +23,9 @@ struct Buffers {
 
 // An operation that all members have submitted.
 struct Task {
-  std::vector<std::shared_ptr<const Request>> requests;  // By member; null for one that joined.
-  Buffers* buffers = nullptr;                            // Null if this member joined.
+  // By member; null for one that joined.
+  SmallVector<std::shared_ptr<const Request>, 4> requests;
+  Buffers* buffers = nullptr;  // Null if this member joined.
 
   // For what all members have in common.
   const Request& request() const {

@@ -160,8 +160,8 @@ void Engine::transfer(Lock& lock) {
   if (Match& match = batch_.front(); match.carried) {
     if (!match.mine) return;
     lock.unlock();
-    std::erase(match.payloads, nullptr);
-    CarriedBackend carried(kernels_, match.payloads);
+    const auto joined = std::ranges::remove(match.payloads, nullptr);
+    CarriedBackend carried(kernels_, {match.payloads.begin(), joined.begin()});
     const Task* task = &match;
     return Executor(kernels_, carried, *set, true).run({&task, 1});
   }
@@ -174,8 +174,7 @@ void Engine::transfer(Lock& lock) {
     while (batch_.size() < count) batch_.push_back(matcher_.ready.pop());
   }
   lock.unlock();
-  std::vector<const Task*> tasks;
-  tasks.reserve(batch_.size());
+  SmallVector<const Task*, 1> tasks;
   for (const Match& match : batch_) tasks.push_back(&match);
   executor.run(tasks);
 }

@@ -20,8 +20,8 @@ struct ProcessSet : Group {
 // One operation, as far as its members have announced it.
 struct Match : Task {
   std::shared_ptr<const ProcessSet> set;
-  std::shared_ptr<Operation> mine;         // Null until this rank announces, or if it joined.
-  std::vector<const std::byte*> payloads;  // By member.
+  std::shared_ptr<Operation> mine;            // Null until this rank announces, or if it joined.
+  SmallVector<const std::byte*, 4> payloads;  // By member.
   int announced = 0;
   bool carried = true;         // Every announcement came with its payload.
   bool asynchronous = true;    // No member is blocked on it.

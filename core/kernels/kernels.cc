@@ -106,7 +106,8 @@ Kernels::Kernels(std::string_view name) : variant_(nullptr) {
 void Kernels::reduce(const Reduction& reduction, std::span<const std::byte* const> sources,
                      std::span<std::byte* const> outputs, size_t bytes) const {
   [[maybe_unused]] const DefaultFloatMode mode;
-  const ReduceCall call{simplified(reduction), sources.data(), sources.size(), outputs.data(), outputs.size(), bytes};
+  const ReduceCall call{simplified(reduction), sources.data(), sources.size(),
+                        outputs.data(),        outputs.size(), bytes};
   (has_vector_form(call.reduction) ? variant_->reduce : reduce_scalar)(call);
 }
 

@@ -54,7 +54,8 @@ class Kernels {
   const char* name() const { return variant_->name; }
 
   // Combines `sources` from first to last, and writes the result to each of `outputs`.
-  void reduce(const Reduction& reduction, std::span<const std::byte* const> sources, std::span<std::byte* const> outputs, size_t bytes) const;
+  void reduce(const Reduction& reduction, std::span<const std::byte* const> sources,
+              std::span<std::byte* const> outputs, size_t bytes) const;
   // Between the types of `is_common_float`, by way of float32, rounding to nearest even.
   void convert(DType from_type, const std::byte* from, DType to_type, std::byte* to,
                size_t count) const;

@@ -113,7 +113,8 @@ class Reducer {
       }
       if constexpr (Short) std::memcpy(to, padded, bytes);
     };
-    for (size_t output = 0; output < call_.output_count; ++output) store(call_.outputs[output] + at);
+    for (size_t output = 0; output < call_.output_count; ++output)
+      store(call_.outputs[output] + at);
   }
 
   ReduceCall call_;

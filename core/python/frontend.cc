@@ -15,8 +15,7 @@ Frontend::Frontend(nb::handle adapter)
       resolve_(adapter.attr("resolve")),
       export_(adapter.attr("export")) {}
 
-std::optional<View> Frontend::take_plain(nb::handle tensor, bool writable,
-                                         std::vector<Lease>& leases) const {
+std::optional<View> Frontend::take_plain(nb::handle tensor, bool writable, Leases& leases) const {
   bool listed = false;
   for (const nb::handle plain : plain_classes_) listed = listed || tensor.type().is(plain);
   const auto holds = [&](const nb::object& check) {
@@ -28,8 +27,7 @@ std::optional<View> Frontend::take_plain(nb::handle tensor, bool writable,
   return view;
 }
 
-View Frontend::take(nb::handle tensor, bool writable, std::vector<Lease>& leases,
-                    nb::object& stand_in) const {
+View Frontend::take(nb::handle tensor, bool writable, Leases& leases, nb::object& stand_in) const {
   if (auto view = take_plain(tensor, writable, leases)) return std::move(*view);
   const nb::object resolved = resolve_(tensor, writable);
   if (!resolved.is(tensor)) stand_in = resolved;

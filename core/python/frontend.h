@@ -15,13 +15,13 @@ class Frontend {
   explicit Frontend(nanobind::handle adapter);
 
   // A lazy view is taken by way of a copy, which is then left in `stand_in`.
-  View take(nanobind::handle tensor, bool writable, std::vector<Lease>& leases,
+  View take(nanobind::handle tensor, bool writable, Leases& leases,
             nanobind::object& stand_in) const;
 
   nanobind::object empty_like, adopt, assign, from_counts;
 
  private:
-  std::optional<View> take_plain(nanobind::handle tensor, bool writable, std::vector<Lease>& leases) const;
+  std::optional<View> take_plain(nanobind::handle tensor, bool writable, Leases& leases) const;
 
   nanobind::tuple plain_classes_;
   nanobind::object is_negated_, is_conjugated_, resolve_, export_;

@@ -1,7 +1,5 @@
 #include "python/handle.h"
 
-#include <nanobind/stl/vector.h>
-
 namespace roundel::python {
 
 namespace nb = nanobind;
@@ -20,7 +18,7 @@ void Handle::attach(const Frontend& frontend, unsigned form, nb::handle tensors)
 void Handle::attach_one(nb::handle tensor) {
   Buffers& buffers = operation->buffers;
   const bool in_place = (form_ & kInPlace) != 0;
-  Entry& entry = entries_.emplace_back(Entry{nb::borrow(tensor), {}});
+  Entry& entry = entries_.push_back(Entry{nb::borrow(tensor), {}});
   buffers.inputs.push_back(frontend_->take(tensor, in_place, leases_, entry.other));
   if (in_place) return;
   if (entry.other.is_valid()) entry.given = std::move(entry.other);

@@ -42,8 +42,8 @@ class Handle {
 
   const Frontend* frontend_ = nullptr;  // Never freed: it and its adapter hold each other.
   unsigned form_ = 0;
-  std::vector<Entry> entries_;
-  std::vector<Lease> leases_;
+  SmallVector<Entry, 1> entries_;
+  Leases leases_;
 };
 
 }  // namespace roundel::python

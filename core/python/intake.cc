@@ -29,7 +29,7 @@ View view_of(const dlpack::Tensor& tensor) {
   view.data = static_cast<std::byte*>(tensor.data) + tensor.byte_offset;
   view.dtype = *dtype;
   view.device = {tensor.device_type, tensor.device_index};
-  view.shape.assign(tensor.shape, tensor.shape + tensor.ndim);
+  view.shape.append(tensor.shape, tensor.shape + tensor.ndim);
   if (tensor.strides != nullptr)
     view.set_strides({tensor.strides, view.shape.size()}, tensor.bits / 8);
   return view;
@@ -67,17 +67,17 @@ std::optional<DType> dtype_of(std::string_view format, size_t bytes) {
   return among("?") ? find_dtype(Family::Bool, bytes) : std::nullopt;
 }
 
-std::optional<View> take_buffer(nb::handle source, bool writable, std::vector<Lease>& leases) {
+std::optional<View> take_buffer(nb::handle source, bool writable, Leases& leases) {
   auto owned = std::make_unique<Py_buffer>();
   if (PyObject_GetBuffer(source.ptr(), owned.get(), PyBUF_RECORDS_RO) != 0) {
     PyErr_Clear();
     return std::nullopt;
   }
   const Py_buffer& buffer = *owned;
-  leases.emplace_back(owned.release(), [](void* pointer) {
-    const std::unique_ptr<Py_buffer> held(static_cast<Py_buffer*>(pointer));
-    PyBuffer_Release(held.get());
-  });
+  leases.push_back({owned.release(), [](void* pointer) {
+                      const std::unique_ptr<Py_buffer> held(static_cast<Py_buffer*>(pointer));
+                      PyBuffer_Release(held.get());
+                    }});
   if (writable && buffer.readonly != 0) {
     throw Error(ErrorKind::Invalid,
                 "the array is read-only. Copy it, or use the form that returns a new array.");
@@ -87,7 +87,7 @@ std::optional<View> take_buffer(nb::handle source, bool writable, std::vector<Le
   View view;
   view.data = static_cast<std::byte*>(buffer.buf);
   view.dtype = *dtype;
-  view.shape.assign(buffer.shape, buffer.shape + buffer.ndim);
+  view.shape.append(buffer.shape, buffer.shape + buffer.ndim);
   view.set_strides({buffer.strides, view.shape.size()}, 1);
   return view;
 }
@@ -125,7 +125,7 @@ DType dtype_named(std::string_view name) {
               "numbers, or send it with broadcast_object or allgather_object.");
 }
 
-std::optional<View> take_directly(nb::handle tensor, bool writable, std::vector<Lease>& leases) {
+std::optional<View> take_directly(nb::handle tensor, bool writable, Leases& leases) {
   const dlpack::ExchangeApi* api = exchange_api(tensor);
   if (api == nullptr) return take_buffer(tensor, writable, leases);
   dlpack::Versioned* managed = nullptr;
@@ -133,11 +133,11 @@ std::optional<View> take_directly(nb::handle tensor, bool writable, std::vector<
     PyErr_Clear();  // The adapter's own export will explain.
     return std::nullopt;
   }
-  leases.emplace_back(managed, release<dlpack::Versioned>);
+  leases.push_back({managed, release<dlpack::Versioned>});
   return view_of(managed->tensor);
 }
 
-View take_exported(nb::handle exported, bool writable, std::vector<Lease>& leases) {
+View take_exported(nb::handle exported, bool writable, Leases& leases) {
   if (PyTuple_CheckExact(exported.ptr())) {
     const DType dtype = dtype_named(nb::cast<const char*>(exported[1]));
     std::optional<View> view = take_buffer(exported[0], writable, leases);
@@ -151,8 +151,8 @@ View take_exported(nb::handle exported, bool writable, std::vector<Lease>& lease
       static_cast<dlpack::Managed*>(PyCapsule_GetPointer(exported.ptr(), kFreshCapsule));
   if (managed == nullptr) throw nb::python_error();
   // The capsule stays unconsumed, so its own destructor releases the tensor.
-  leases.emplace_back(exported.inc_ref().ptr(),
-                      [](void* capsule) { Py_DECREF(static_cast<PyObject*>(capsule)); });
+  leases.push_back({exported.inc_ref().ptr(),
+                    [](void* capsule) { Py_DECREF(static_cast<PyObject*>(capsule)); }});
   return view_of(managed->tensor);
 }
 

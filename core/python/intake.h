@@ -1,6 +1,7 @@
 #pragma once
 
 #include <nanobind/nanobind.h>
+#include <nanobind/stl/vector.h>
 
 #include <memory>
 #include <optional>
@@ -8,16 +9,20 @@
 
 #include "base/view.h"
 
+// Dims convert to and from Python lists.
+template <>
+struct nanobind::detail::type_caster<roundel::Dims> : list_caster<roundel::Dims, int64_t> {};
+
 namespace roundel::python {
 
 // Keeps a tensor's memory alive. Must be destroyed with the GIL held.
 using Lease = std::unique_ptr<void, void (*)(void*)>;
+using Leases = SmallVector<Lease, 2>;
 
 // Views a tensor through DLPack's exchange API or the buffer protocol, if it allows that.
-std::optional<View> take_directly(nanobind::handle tensor, bool writable,
-                                  std::vector<Lease>& leases);
+std::optional<View> take_directly(nanobind::handle tensor, bool writable, Leases& leases);
 // Views a DLPack capsule, or a pair of a buffer and the name of the type that it really holds.
-View take_exported(nanobind::handle exported, bool writable, std::vector<Lease>& leases);
+View take_exported(nanobind::handle exported, bool writable, Leases& leases);
 
 // Memory that the engine allocated for a result, in row-major order.
 struct Output {

@@ -18,7 +18,9 @@ class Lockstep {
   // Waits until the readers of the last transfer have let go of this rank's staging area.
   void begin();
   // Once it returns, each member sees what every member wrote before its own call.
-  void step(const Group& group) { step(group, [] {}); }
+  void step(const Group& group) {
+    step(group, [] {});
+  }
   // With something to do while the others arrive.
   void step(const Group& group, auto meanwhile) {
     signal(group.ranks);

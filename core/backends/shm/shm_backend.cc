@@ -147,7 +147,7 @@ void ShmBackend::reduce_scatter(const Group& group, const Reduction& reduction, 
 
 void ShmBackend::allgather(const Group& group, const Stream& in, const Stream& out,
                            const Bounds& bounds) {
-  std::vector<Pull> pulls(group.size());
+  SmallVector<Pull, 4> pulls(group.size());
   for (int member = 0; member < group.size(); ++member) {
     pulls[member] = {{0, bounds[member + 1] - bounds[member]}, bounds[member]};
   }
@@ -172,7 +172,7 @@ void ShmBackend::allgather(const Group& group, const Stream& in, const Stream& o
 void ShmBackend::alltoall(const Group& group, const Stream& in, const Stream& out,
                           std::span<const Bounds> sends) {
   const int me = group.me;
-  std::vector<Pull> pulls;
+  SmallVector<Pull, 4> pulls;
   size_t received = 0;
   size_t longest = 0;
   for (const Bounds& sent : sends) {
