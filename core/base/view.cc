@@ -64,6 +64,16 @@ void for_each_row(const View& view, size_t first, size_t count, Visit visit) {
   }
 }
 
+// The stride and extent of each dimension longer than one, from the shortest stride up.
+std::vector<std::pair<int64_t, int64_t>> by_stride(const View& view) {
+  std::vector<std::pair<int64_t, int64_t>> dims;
+  for (size_t dim = 0; dim < view.strides.size(); ++dim) {
+    if (view.shape[dim] > 1) dims.emplace_back(view.strides[dim], view.shape[dim]);
+  }
+  std::ranges::sort(dims, {}, [](const auto& dim) { return std::abs(dim.first); });
+  return dims;
+}
+
 }  // namespace
 
 void View::set_strides(std::span<const int64_t> given, int64_t unit) {
@@ -81,22 +91,19 @@ void View::set_strides(std::span<const int64_t> given, int64_t unit) {
 }
 
 bool View::dense() const {
-  std::vector<std::pair<int64_t, int64_t>> by_stride;
-  for (size_t dim = 0; dim < strides.size(); ++dim) {
-    if (shape[dim] > 1) by_stride.emplace_back(strides[dim], shape[dim]);
-  }
-  std::ranges::sort(by_stride);
   auto expected = static_cast<int64_t>(info(dtype).bytes);
-  for (const auto& [stride, extent] : by_stride) {
+  for (const auto& [stride, extent] : by_stride(*this)) {
     if (stride != expected) return false;
     expected *= extent;
   }
   return true;
 }
 
-bool View::repeats() const {
-  for (size_t dim = 0; dim < strides.size(); ++dim) {
-    if (shape[dim] > 1 && strides[dim] == 0) return true;
+bool View::may_overlap() const {
+  auto covered = static_cast<int64_t>(info(dtype).bytes);
+  for (const auto& [stride, extent] : by_stride(*this)) {
+    if (std::abs(stride) < covered) return true;
+    covered += std::abs(stride) * (extent - 1);
   }
   return false;
 }

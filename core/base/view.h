@@ -30,8 +30,8 @@ struct View {
   void set_strides(std::span<const int64_t> given, int64_t unit);
   // Whether the elements fill one block from `data` on, in any order of dimensions.
   bool dense() const;
-  // Whether a dimension repeats one element, as after `expand`.
-  bool repeats() const;
+  // Whether two elements may share memory, as after `expand` or `unfold`.
+  bool may_overlap() const;
 };
 
 inline size_t element_count(std::span<const int64_t> shape) {

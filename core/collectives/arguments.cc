@@ -66,6 +66,18 @@ void check_splits(Request& request, int members) {
   }
 }
 
+// A transfer reads some chunks after it has written others, so they would be reduced twice.
+void check_distinct(const Request& request, const Buffers& buffers) {
+  std::vector<const std::byte*> starts;
+  for (const View& view : buffers.inputs) {
+    if (element_count(view.shape) > 0) starts.push_back(view.data);
+  }
+  std::ranges::sort(starts);
+  if (std::ranges::adjacent_find(starts) != starts.end()) {
+    refuse(request, "two tensors of the group share their memory. Pass each only once.");
+  }
+}
+
 void check_views(const Request& request, const Buffers& buffers) {
   const bool same_shape_out = request.kind <= Kind::Broadcast;
   if (!buffers.outputs.empty() &&
@@ -83,7 +95,7 @@ void check_views(const Request& request, const Buffers& buffers) {
     if (out.dtype != in.dtype || out.shape != in.shape) {
       refuse(request, "the output's type or shape differs from the input's.");
     }
-    if (same_shape_out && out.repeats()) {
+    if (same_shape_out && out.may_overlap()) {
       refuse(request,
              "several elements of the tensor share one place in memory, so it cannot "
              "be written. Clone it, or use the form that returns a new tensor.");
@@ -127,6 +139,8 @@ void check_arguments(Request& request, const Buffers& buffers, const Group& grou
   if (request.kind >= Kind::Barrier) return;
   if (!request.grouped && request.tensors.size() != 1) refuse(request, "it takes one tensor.");
   check_views(request, buffers);
+  if (request.grouped && request.kind == Kind::Allreduce && buffers.outputs.empty())
+    check_distinct(request, buffers);
   if (request.kind == Kind::Allreduce || request.kind == Kind::ReduceScatter) {
     check_reduction(request);
   } else if (request.kind == Kind::Alltoall) {

@@ -61,7 +61,8 @@ void copy_uncached(std::byte* to, const std::byte* from, size_t bytes) {
   std::memcpy(to, from, done);
   // Many loads, then many stores: a load just after a store to the same offset in another page
   // waits for that store, which here takes a trip to memory.
-  for (__m128i block[16]; bytes - done >= sizeof block; done += sizeof block) {
+  __m128i block[16];
+  for (constexpr size_t kBlock = sizeof block; bytes - done >= kBlock; done += kBlock) {
 #pragma GCC unroll 16
     for (size_t i = 0; i < std::size(block); ++i) {
       block[i] = _mm_loadu_si128(reinterpret_cast<const __m128i*>(from + done) + i);
@@ -91,7 +92,7 @@ std::vector<const Variant*> Kernels::runnable() {
   return variants;
 }
 
-Kernels::Kernels(std::string_view name) : variant_(nullptr) {
+Kernels::Kernels(std::string_view name) {
   std::vector<const char*> names;
   for (const Variant* variant : runnable()) {
     if (name == "auto" || name == variant->name) variant_ = variant;

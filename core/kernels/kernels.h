@@ -61,7 +61,7 @@ class Kernels {
                size_t count) const;
 
  private:
-  const Variant* variant_;
+  const Variant* variant_ = nullptr;
 };
 
 }  // namespace roundel

@@ -13,9 +13,9 @@ template <ReduceOp Op, class Vector>
 Vector combine(Vector a, Vector b) {
   // As in NumPy, a NaN wins a comparison.
   if constexpr (Op == ReduceOp::Min) {
-    return (b < a) | (b != b) ? b : a;
+    return ((b < a) | (b != b)) ? b : a;
   } else if constexpr (Op == ReduceOp::Max) {
-    return (b > a) | (b != b) ? b : a;
+    return ((b > a) | (b != b)) ? b : a;
   } else if constexpr (Op == ReduceOp::Product) {
     return a * b;
   } else {

@@ -33,7 +33,7 @@ void translate(const std::exception_ptr& thrown, void*) {
     const nb::object type =
         nb::module_::import_("roundel.errors").attr(kClasses[static_cast<size_t>(error.kind())]);
     // A long cause may have been cut in the middle of a character.
-    const std::string_view text = error.what();
+    const std::string text = error.what();
     const auto message = nb::steal(PyUnicode_DecodeUTF8(text.data(), std::ssize(text), "replace"));
     PyErr_SetObject(type.ptr(), message.ptr());
   }

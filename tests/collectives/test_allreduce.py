@@ -209,6 +209,7 @@ def test_more_than_2_to_the_31_elements(job):
 def refusals():
     ones = np.ones(2)
     read_only = np.frombuffer(bytes(8))
+    windows = np.lib.stride_tricks.sliding_window_view(np.ones(4), 2, writeable=True)
     repeating = np.lib.stride_tricks.as_strided(ones, (4,), (0,))
     for words, call in [
         ("Average is not defined for bool", lambda: roundel.allreduce(ones > 0)),
@@ -221,6 +222,8 @@ def refusals():
         ("Pass only `op`", lambda: roundel.allreduce(ones, average=True, op=Average)),
         ("allreduce 'w': the array is read-only", lambda: roundel.allreduce_(read_only, name="w")),
         ("share one place in memory", lambda: roundel.allreduce_(repeating)),
+        ("share one place in memory", lambda: roundel.allreduce_(windows)),
+        ("share their memory", lambda: roundel.grouped_allreduce_([ones, np.ones(1), ones[:1]])),
         ("broadcast_object", lambda: roundel.allreduce(np.array([None]))),
         ("the limit is 4096", lambda: roundel.allreduce(ones, name="n" * 4097)),
         ("the limit is 65536", lambda: roundel.grouped_allreduce_([ones] * 65537)),
