@@ -7,7 +7,18 @@ import warnings
 
 import pytest
 import torch
-from one_process import NOT_WAITING, SMALL_BUCKETS, batch, check, losses, mlp, sgd, train
+from one_process import (
+    NOT_WAITING,
+    SMALL_BUCKETS,
+    World,
+    batch,
+    bits,
+    check,
+    losses,
+    mlp,
+    sgd,
+    train,
+)
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -124,6 +135,38 @@ def overflow_on_one_rank(world, fused):
 @pytest.mark.parametrize("fused", [False, True])
 def test_grad_scaler_skips_the_step_on_every_rank(job, fused):
     check(job(2), overflow_on_one_rank, 1e-5, fused=fused)
+
+
+def local_edit(world, edit, declared):
+    """Every edit here is linear, so it has to give the result of one process."""
+    model = mlp(widths=(4, 100, 100, 2))
+    model[4].bias.register_hook(torch.zeros_like)  # The smallest gradient shows no scaling.
+    optimizer = world.wrap(sgd(model.parameters()), model, backward_passes_per_step=declared)
+    scaler = torch.amp.GradScaler("cpu", enabled=edit == "scaler")
+    for parameter in model.parameters() if edit == "hook" else ():
+        parameter.register_post_accumulate_grad_hook(lambda p: (p.grad.mul_(0.5), None)[1])
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for step in range(3):
+            optimizer.zero_grad()
+            scaler.scale(world.loss(losses(model, step))).backward()
+            if edit == "zero":
+                model.zero_grad(set_to_none=False)
+            for parameter in model.parameters() if edit in ("grad", "data") else ():
+                (parameter.grad.data if edit == "data" else parameter.grad).div_(2)
+            scaler.step(optimizer)
+            scaler.update()
+    warns = world.distributed and edit in ("grad", "data", "scaler")
+    assert ["optimizer.synchronize()" in str(each.message) for each in caught] == [True] * warns
+    return model
+
+
+@pytest.mark.parametrize("edit", ["grad", "data", "scaler", "zero", "hook", "none"])
+@pytest.mark.parametrize(
+    ("declared", "environment"), [(2, None), (1, NOT_WAITING)], ids=["few-passes", "not-waiting"]
+)
+def test_edits_before_reduction_count_and_warn_once(job, edit, declared, environment):
+    check(job(2), local_edit, environment=environment, edit=edit, declared=declared)
 
 
 def closures(world, kind, op):
@@ -335,6 +378,52 @@ def rank_dependent_edit(world, through_data):
 @pytest.mark.parametrize("through_data", [False, True])
 def test_edits_that_differ_by_rank_are_averaged(job, through_data):
     check(job(3), rank_dependent_edit, through_data=through_data)
+
+
+def rank_dependent_factor(world, factor, dtype):
+    """These change the same high bits of every element, which cancel in a sum that wraps around."""
+    weights = [nn.Parameter(torch.ones(shape, dtype=dtype)) for shape in (512, (64, 64))]
+    optimizer = world.wrap(sgd(weights))
+    for weight in weights:
+        optimizer.zero_grad()
+        world.backward(lambda rank: weight.square().sum())  # noqa: B023
+        weight.grad.mul_(sum(factor**rank for rank in world.ranks) / len(world.ranks))
+        optimizer.step()
+    return weights
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("factor", [-1, 2])
+def test_a_change_of_sign_or_exponent_on_one_rank_is_averaged(job, factor, dtype):
+    check(job(2), rank_dependent_factor, 1e-6, factor=factor, dtype=dtype)
+
+
+def hidden_edit(world, steps):
+    model = mlp()
+    optimizer = world.wrap(sgd(model.parameters()), model)
+    for step in range(max(steps) + 1):
+        optimizer.zero_grad()
+        world.backward(losses(model, step))
+        if step in steps:
+            model[2].weight.grad.data.add_(0.01 * sum(world.ranks) / len(world.ranks))
+        optimizer.step()
+    return model
+
+
+@pytest.mark.parametrize("steps", [range(8), (1, 9, 20)], ids=["always", "now-and-then"])
+def test_an_edit_of_one_gradient_through_data_is_averaged(job, steps):
+    check(job(3), hidden_edit, steps=steps)
+
+
+def late_hidden_edit():
+    with pytest.warns(UserWarning, match="'2.weight' differs between the ranks") as caught:
+        model = hidden_edit(World(), range(10, 70))
+    assert len(caught) == 1
+    return bits(model[2].weight.grad)
+
+
+def test_an_edit_through_data_that_starts_late_is_reported(job):
+    assert len(set(job(2).run(late_hidden_edit))) == 1
 
 
 def aliased_gradients(world):

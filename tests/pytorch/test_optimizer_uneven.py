@@ -196,6 +196,14 @@ def clip_after_too_few_passes(model, optimizer):
     optimizer.step()
 
 
+def unscale_after_too_few_passes(model, optimizer):
+    optimizer.set_backward_passes_per_step(2)
+    scaler = torch.amp.GradScaler("cpu")
+    for number in range(2 - hvd.rank()):
+        scaler.scale(losses(model, number)(hvd.rank())).backward()
+    scaler.step(optimizer)
+
+
 def overflow_while_a_rank_skips(model, optimizer):
     scaler = torch.amp.GradScaler("cpu")
     for step in range(2):
@@ -249,6 +257,7 @@ def refused(program, message):
     [
         (zero_between_uneven_passes, "Rank 0 zeroed or edited .* '0.weight' .* rank 1 did not"),
         (clip_after_too_few_passes, r"Rank 1 edited .* '0.weight' .* optimizer.synchronize\(\)"),
+        (unscale_after_too_few_passes, r"Rank 1 edited .* optimizer.synchronize\(\)"),
         (
             overflow_while_a_rank_skips,
             r"synchronize\(\) on every rank before clipping or GradScaler",

@@ -12,6 +12,7 @@ from one_process import (
     World,
     batch,
     check,
+    losses,
     mlp,
     reinitialized,
     routed,
@@ -102,6 +103,25 @@ def across_generations(world):
 
 def test_an_optimizer_survives_shutdown_and_init(job):
     check(job(2), across_generations)
+
+
+def idle_in_a_new_generation(world):
+    model = mlp()
+    optimizer = world.wrap(sgd(model.parameters()), model)
+    train(world, model, optimizer, range(1))
+    optimizer.zero_grad()
+    # The limit turns a rank that does not answer into an error.
+    environment = {"HOROVOD_STALL_SHUTDOWN_TIME_SECONDS": "20"}
+    with reinitialized(environment if world.distributed else None):
+        world.backward(losses(model, 1, skip=[1]))
+        if world.distributed:
+            hvd.barrier()
+        optimizer.step()
+    return model
+
+
+def test_a_surviving_optimizer_answers_before_its_rank_has_used_it(job):
+    check(job(2), idle_in_a_new_generation)
 
 
 def random_program(world, seed, synchronized):

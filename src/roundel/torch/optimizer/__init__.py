@@ -8,6 +8,7 @@ From the user inwards:
 - `hub` runs the rounds of one process set. In a round the ranks say where they are and what they
   need (`report`), and then reduce it (`transfer`). `reconcile` makes edited gradients agree.
 - `slot` is the state of one parameter; `cohort` is a list of them with a name that ranks share.
+- `checksums` notices the edits that leave no other trace.
 - `adasum` combines weight updates instead of gradients, and uses no rounds.
 """
 

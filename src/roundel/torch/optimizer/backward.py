@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils.hooks import unserializable_hook
 
+from roundel.torch.optimizer.checksums import seal_one
 from roundel.torch.optimizer.cohort import Bucket, Cohort
 from roundel.torch.optimizer.flight import Flight
 from roundel.torch.optimizer.hub import Hub, Place, running_hub
@@ -112,6 +113,8 @@ class BackwardPass:
             if hub is not None and policy.due and (hub.wait_in_backward or policy in forced):
                 slots = wanted.setdefault(hub, [])
                 slots += [s for s in hub.slots_under(policy) if s.dirty or s in accumulated]
+            elif hub is not None:
+                _remember_local([s for s in hub.slots_under(policy) if s in accumulated])
         try:
             for hub in sorted(wanted, key=lambda hub: hub.process_set.process_set_id or 0):
                 hub.round(Place.BACKWARD, wanted[hub])
@@ -127,6 +130,21 @@ class BackwardPass:
                 hub.spoil_flights(cohort.slots)
                 hub.after_failure = True
         _drop_local_parts(set_aside)
+
+
+def _remember_local(slots: list[Slot]) -> None:
+    """Note the gradients that a pass leaves unreduced, now that the program's hooks have run."""
+    dense: list[tuple[Slot, Tensor]] = []
+    for slot in slots:
+        gradient = slot.gradient
+        if slot.dirty and gradient is not None:
+            slot.remember(gradient)
+            if not gradient.is_sparse:
+                dense.append((slot, gradient))
+    sealed = seal_one([gradient for _, gradient in dense])
+    if sealed is not None:
+        position, seal = sealed
+        dense[position][0].seal = seal
 
 
 def _drop_local_parts(set_aside: list[Slot]) -> None:

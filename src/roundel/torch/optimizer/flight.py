@@ -5,6 +5,7 @@ from typing import cast
 
 from torch import Tensor
 
+from roundel.torch.optimizer.checksums import seal_one
 from roundel.torch.optimizer.cohort import Bucket, Cohort
 from roundel.torch.optimizer.report import (
     AGAIN,
@@ -40,14 +41,12 @@ class Flight:
                 gradient = cast(Tensor, slot.gradient)
                 self._originals.append((slot, gradient, gradient._version))
                 tensors.append(gradient.detach().clone())
+        self._sealed = None if in_place else seal_one(tensors)
         self.wait = start_dense(bucket.name, tensors, bucket.cohort.policy.method)
 
     def mark(self, flags: list[int]) -> None:
         """Enter this flight in its cohort's report."""
-        spoiled = self.spoiled or any(
-            slot.gradient is not gradient or gradient._version != version
-            for slot, gradient, version in self._originals
-        )
+        spoiled = self.spoiled or self._originals_touched()
         for position, slot in zip(self.bucket.positions, self.bucket.slots, strict=True):
             if spoiled:
                 flags[position] |= LAUNCHED | SPOILED
@@ -55,6 +54,15 @@ class Flight:
                 flags[position] |= LAUNCHED | CONSUMED | (AGAIN if slot.dirty else 0)
             else:
                 flags[position] |= LAUNCHED
+
+    def _originals_touched(self) -> bool:
+        for slot, gradient, version in self._originals:
+            if slot.gradient is not gradient or gradient._version != version:
+                return True
+        if self._sealed is None:
+            return False
+        position, seal = self._sealed
+        return not seal.intact(self._originals[position][1])
 
 
 @dataclass

@@ -6,33 +6,18 @@ waiting in `step` has missed the edits altogether.
 """
 
 from collections.abc import Sequence
+from itertools import compress
 
 import torch
-from torch import Tensor
 
 from roundel.reduce_ops import Max, Sum
 from roundel.runtime.process_sets import ProcessSet
 from roundel.torch import ops
 from roundel.torch.compression import Compression
+from roundel.torch.optimizer.checksums import checksum
 from roundel.torch.optimizer.cohort import Method, digest
 from roundel.torch.optimizer.slot import Slot
 from roundel.torch.optimizer.transfer import ABSENT, agree_on_layouts, start_any
-
-_WORDS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-
-
-def checksum(gradient: Tensor | None) -> int:
-    """Even for a tensor, odd for None. An integer sum is exact, whatever its order and threads."""
-    if gradient is None:
-        return 1
-    gradient = gradient.detach()
-    if gradient.is_sparse:
-        gradient = gradient.coalesce()
-        return checksum(gradient.indices()) + checksum(gradient.values())
-    if gradient.is_complex():
-        gradient = torch.view_as_real(gradient.resolve_conj())
-    word = _WORDS[gradient.element_size()]
-    return int(gradient.view(word).sum(dtype=word)) % (1 << 60) * 2
 
 
 def fingerprint(slots: Sequence[Slot], thorough: bool) -> int:
@@ -46,7 +31,7 @@ def fingerprint(slots: Sequence[Slot], thorough: bool) -> int:
     fewest = 0
     for slot in slots:
         gradient = slot.gradient
-        if gradient is None or thorough or slot.suspect or not slot.unchanged(gradient):
+        if gradient is None or thorough or _visibly_edited(slot):
             sums.append(checksum(gradient))
             continue
         sums.append(-1)
@@ -56,15 +41,24 @@ def fingerprint(slots: Sequence[Slot], thorough: bool) -> int:
     return digest((sums, checksum(smallest)))
 
 
-def reconcile(slots: Sequence[Slot], saw_edits: bool, process_set: ProcessSet) -> None:
-    """Replace each gradient that differs by its mean over the ranks that `saw_edits`."""
+def _visibly_edited(slot: Slot) -> bool:
+    return slot.suspect or not slot.unchanged(slot.gradient)
+
+
+def reconcile(slots: Sequence[Slot], saw_edits: bool, process_set: ProcessSet) -> list[Slot]:
+    """Replace each gradient that differs by its mean over the ranks that `saw_edits`.
+
+    Returns those that differed although no rank could tell that it had edited them.
+    """
     sums = torch.tensor([checksum(slot.gradient) for slot in slots])
-    extremes = torch.stack([sums, -sums])
+    visible = torch.tensor([int(_visibly_edited(slot)) for slot in slots])
+    extremes = torch.stack([sums, -sums, visible])
     ops.allreduce_(extremes, name="gradients.checksums", op=Max, process_set=process_set)
-    differs = (extremes[0] != -extremes[1]).tolist()
-    slots = [slot for slot, different in zip(slots, differs, strict=True) if different]
+    differs = extremes[0] != -extremes[1]
+    hidden = list(compress(slots, (differs & (extremes[2] == 0)).tolist()))
+    slots = list(compress(slots, differs.tolist()))
     if not slots:
-        return
+        return []
 
     counts = torch.tensor([saw_edits, 1])
     ops.allreduce_(counts, name="gradients.witnesses", op=Sum, process_set=process_set)
@@ -80,3 +74,4 @@ def reconcile(slots: Sequence[Slot], saw_edits: bool, process_set: ProcessSet) -
     means = start_any(name, slots, parts, method)()
     for slot, layout, mean in zip(slots, layouts, means, strict=True):
         slot.gradient = None if layout == ABSENT else mean
+    return hidden

@@ -1,6 +1,7 @@
 """One wrapped optimizer's parameters, and its meetings with the other ranks."""
 
 import itertools
+import warnings
 import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -15,9 +16,15 @@ from roundel.torch.optimizer.backward import slot_of
 from roundel.torch.optimizer.cohort import Cohort, Policy, digest, form_cohort
 from roundel.torch.optimizer.hub import Hub, Place, hub_of, running_hub
 from roundel.torch.optimizer.reconcile import fingerprint, reconcile
+from roundel.torch.optimizer.report import is_premature
 from roundel.torch.optimizer.slot import Holds, Slot
 
 _tokens = itertools.count()
+
+# Reading every gradient is too slow for every step, so only the first steps do, and then a few.
+# The period is prime, so as not to fall in with one of the program's.
+_FIRST_AUDITS = 3
+_AUDIT_PERIOD = 61
 
 
 class Reducer:
@@ -32,6 +39,9 @@ class Reducer:
         self._known: set[int] = set()
         self._token = next(_tokens)
         self._settled: tuple[weakref.ref[Hub], int] | None = None
+        self._steps_in_agreement = 0  # A difference restarts it, which realigns it after a join.
+        self._edits_hide = False  # The ranks have been seen to differ through `.data`.
+        self._warned_of_local_edits = False
         weakref.finalize(self, _release, self._slots, self._token).atexit = False
 
     @property
@@ -82,12 +92,14 @@ class Reducer:
         Ranks may step together only if their `scaling` is equal.
         """
         self._check_not_superseded()
+        self._warn_of_local_edits()
         slots = self._slots
+        audit = place is Place.STEP and self._audit_is_due()
         errand = digest(([cohort.key for cohort in self.cohorts], place.name, scaling))
         while True:
             wanted = [slot for slot in slots if slot.parts()[1] is not None]
             # Pointless while there are local parts: another round follows their reduction.
-            edits = 0 if wanted else fingerprint(slots, thorough=self.is_unsettled(hub))
+            edits = 0 if wanted else fingerprint(slots, thorough=audit or self.is_unsettled(hub))
             outcome = hub.round(place, wanted, errand, edits)
             if outcome.reduced or outcome.ranks_at[Place.BACKWARD]:
                 continue
@@ -97,10 +109,50 @@ class Reducer:
         if not outcome.same_errand:
             return
         if not outcome.same_fingerprint:
-            reconcile(slots, hub.saw_edits or not self.is_unsettled(hub), hub.process_set)
+            self._reconcile(hub, audit)
+        elif place is Place.STEP:
+            self._steps_in_agreement += 1
         self._settled = (weakref.ref(hub), hub.uneven_rounds)
         if place is Place.SYNCHRONIZE:
             self._mark(Holds.REDUCED)
+
+    def _audit_is_due(self) -> bool:
+        steps = self._steps_in_agreement
+        return self._edits_hide or steps < _FIRST_AUDITS or steps % _AUDIT_PERIOD == 0
+
+    def _reconcile(self, hub: Hub, audit: bool) -> None:
+        in_step = not self.is_unsettled(hub)
+        hidden = reconcile(self._slots, hub.saw_edits or in_step, hub.process_set)
+        steps, self._steps_in_agreement = self._steps_in_agreement, 0
+        if not hidden or not in_step or self._edits_hide:
+            return
+        self._edits_hide = True
+        if audit and steps >= _FIRST_AUDITS:
+            warnings.warn(
+                f"The gradient of {self._name_of(hidden[0])!r} differs between the ranks after an "
+                "edit through `.grad.data`. It is averaged from now on, but if earlier steps made "
+                "such edits, the ranks' weights have drifted apart. Edit `.grad` itself.",
+                stacklevel=1,
+            )
+
+    def _warn_of_local_edits(self) -> None:
+        """Not an error, as scaling by a constant gives the same before and after reduction."""
+        if self._warned_of_local_edits:
+            return
+        for slot in self._slots:
+            if slot.dirty and (local := slot.gradient) is not None and is_premature(slot, local):
+                self._warned_of_local_edits = True
+                warnings.warn(
+                    f"The gradient of {self._name_of(slot)!r} was edited before it was reduced "
+                    "(fewer passes ran than backward_passes_per_step, or "
+                    "ROUNDEL_WAIT_IN_BACKWARD=0). Scaling by a constant is harmless, but clipping "
+                    "and GradScaler see only this rank's part: call optimizer.synchronize() first.",
+                    stacklevel=1,
+                )
+                return
+
+    def _name_of(self, slot: Slot) -> str:
+        return self.names[self.parameters[self._slots.index(slot)]]
 
     def agree_on_loss(self, loss: Any) -> Any:
         """The loss that the reduced gradients belong to. Anything but a scalar stays as it is."""

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 if TYPE_CHECKING:
+    from roundel.torch.optimizer.checksums import Seal
     from roundel.torch.optimizer.cohort import Bucket, Cohort
 
 
@@ -39,6 +40,7 @@ class Slot:
         self.bucket: Bucket | None = None
         self._seen: weakref.ref[Tensor] | None = None
         self._seen_version = 0
+        self.seal: Seal | None = None  # Of the gradient as it was remembered.
         self.holds = Holds.LOCAL
         self.dirty = False  # Backward has added to `p.grad`, which holds nothing reduced.
         self.aside: Tensor | None = None  # The reduced part, during backward or a round.
@@ -64,6 +66,7 @@ class Slot:
 
     def remember(self, gradient: Tensor | None) -> None:
         """Note the gradient as it is now, so that `unchanged` can tell if the program edits it."""
+        self.seal = None
         if gradient is None:
             self._seen = None
         else:
@@ -71,10 +74,12 @@ class Slot:
             self._seen_version = gradient._version
 
     def unchanged(self, gradient: Tensor | None) -> bool:
-        """Blind to edits through `.data` and by `GradScaler`, which leave the version alone."""
+        """Without a `seal`, blind to edits through `.data` and by `GradScaler`."""
         if gradient is None or self._seen is None:
             return gradient is None and self._seen is None
-        return self._seen() is gradient and gradient._version == self._seen_version
+        if self._seen() is not gradient or gradient._version != self._seen_version:
+            return False
+        return self.seal is None or self.seal.intact(gradient)
 
     def is_reduced(self, gradient: Tensor) -> bool:
         """Whether `gradient`, the present `p.grad`, is the reduced part and not the local one."""
