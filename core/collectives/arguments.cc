@@ -68,13 +68,17 @@ void check_splits(Request& request, int members) {
 
 // A transfer reads some chunks after it has written others, so they would be reduced twice.
 void check_distinct(const Request& request, const Buffers& buffers) {
-  std::vector<const std::byte*> starts;
+  // Of a view with gaps only the first element counts, since such views may interleave.
+  std::vector<std::pair<const std::byte*, const std::byte*>> ranges;
   for (const View& view : buffers.inputs) {
-    if (element_count(view.shape) > 0) starts.push_back(view.data);
+    const size_t count = element_count(view.shape);
+    const size_t bytes = (view.dense() ? count : 1) * info(view.dtype).bytes;
+    if (count > 0) ranges.emplace_back(view.data, view.data + bytes);
   }
-  std::ranges::sort(starts);
-  if (std::ranges::adjacent_find(starts) != starts.end()) {
-    refuse(request, "two tensors of the group share their memory. Pass each only once.");
+  std::ranges::sort(ranges);
+  const auto overlap = [](const auto& a, const auto& b) { return b.first < a.second; };
+  if (std::ranges::adjacent_find(ranges, overlap) != ranges.end()) {
+    refuse(request, "two tensors of the group share their memory. Pass each part only once.");
   }
 }
 

@@ -14,6 +14,9 @@ using Type = shm::Record::Type;
 constexpr uint32_t kNotCarried = 0x3FFFFFFF;
 constexpr uint32_t kNothingToCarry = 0;
 
+// Ids are reused sooner than the capacity says when requests are long, as those of groups are.
+constexpr size_t kMostCachedText = size_t{512} << 10;
+
 }  // namespace
 
 Board::Board(const shm::Segment& segment, const shm::Peers& peers, const Kernels& kernels,
@@ -126,7 +129,11 @@ bool Board::define(const KnownRequest& request) {
       return false;
     }
     free_text_ -= bytes;
-    if (bytes == rest.size()) next_id_ = (next_id_ + 1) % cache_capacity_;
+    cached_text_ += bytes;
+    if (bytes == rest.size() && (++next_id_ == cache_capacity_ || cached_text_ > kMostCachedText)) {
+      next_id_ = 0;
+      cached_text_ = 0;
+    }
   }
   return true;
 }

@@ -64,6 +64,7 @@ class Board {
   size_t free_text_ = shm::kTextBytes;
   size_t cache_capacity_;
   size_t next_id_ = 0;
+  size_t cached_text_ = 0;  // Under the ids before `next_id_`.
   uint64_t woke_readers_at_ = 0;
 };
 

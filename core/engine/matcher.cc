@@ -38,7 +38,8 @@ Matcher::Matcher(int rank, int size) : rank_(rank), joined_(size) {
 
 std::shared_ptr<const KnownRequest> Matcher::intern(std::string_view bytes) {
   if (const auto found = known_.find(bytes); found != known_.end()) return found->second;
-  if (known_.size() >= forget_at_) forget_unused();
+  known_bytes_ += bytes.size();
+  if (known_bytes_ >= forget_at_) forget_unused();
   auto known = std::make_shared<KnownRequest>();
   static_cast<Request&>(*known) = decode(bytes);
   known->bytes = bytes;
@@ -61,7 +62,9 @@ void Matcher::forget_unused() {
   const auto unused = [](const auto& entry) { return entry.second.use_count() == 1; };
   std::erase_if(known_, unused);
   std::erase_if(topics_, unused);
-  forget_at_ = (2 * known_.size()) + 64;
+  known_bytes_ = 0;
+  for (const auto& [bytes, request] : known_) known_bytes_ += bytes.size();
+  forget_at_ = (2 * known_bytes_) + 4096;
 }
 
 void Matcher::announce(Announcement announcement) {
@@ -113,8 +116,7 @@ void Matcher::complete_oldest(Topic& topic, const Announcement& last) {
   const Request& request = ready.all().back().request();
   const auto subject = static_cast<uint32_t>(request.subject);
   if (request.kind == Kind::Join) {
-    joined_.assign(joined_.size(), false);
-    joined_count_ = 0;
+    end_join();
   } else if (request.kind == Kind::AddSet) {
     add_set(subject, request.numbers);
   } else if (request.kind == Kind::RemoveSet) {
@@ -140,6 +142,11 @@ void Matcher::join(const Announcement& announcement) {
   }
 }
 
+void Matcher::end_join() {
+  joined_.assign(joined_.size(), false);
+  joined_count_ = 0;
+}
+
 // What was matched before this point still runs, on the leaver too.
 void Matcher::leave(Announcement announcement) {
   const int rank = announcement.rank;
@@ -149,6 +156,7 @@ void Matcher::leave(Announcement announcement) {
   for (const auto& [key, set] : sets_) {
     if (!set->closed && set->member_of(rank) >= 0) close_set(*set, reason, announcement.position);
   }
+  end_join();  // It has just failed, and its ranks may go on in other sets.
   if (rank != rank_) return;
   Match match = empty_match(sets_.at(kGlobalSet));
   enter(match, rank, announcement);

@@ -113,6 +113,7 @@ class Matcher {
   bool is_complete(const Match& match) const;
   void complete_oldest(Topic& topic, const Announcement& last);
   void join(const Announcement& announcement);
+  void end_join();
   void leave(Announcement announcement);
   void add_set(uint32_t key, const Dims& ranks);
   void close_set(ProcessSet& set, const Error& reason, uint64_t position);
@@ -123,6 +124,7 @@ class Matcher {
   std::map<uint32_t, std::shared_ptr<ProcessSet>> sets_;
   std::map<TopicKey, std::shared_ptr<Topic>> topics_;
   std::unordered_map<std::string_view, std::shared_ptr<const KnownRequest>> known_;
+  size_t known_bytes_ = 0;
   size_t forget_at_ = 0;
   std::vector<bool> joined_;  // By rank.
   int joined_count_ = 0;

@@ -69,18 +69,16 @@ bool Engine::wait(Operation& operation, const Interrupt& interrupt) {
 }
 
 bool Engine::attend(Lock& lock, Operation& operation, const Interrupt& interrupt) {
-  Clock::time_point deadline;
-  // Starts the clock only when first asked, so that a quick operation never reads it.
-  const auto overdue = [&] {
+  // Starts the clock when first asked, so that a quick operation never reads it.
+  auto overdue = [deadline = Clock::time_point()]() mutable {
     if (deadline == Clock::time_point()) deadline = Clock::now() + kSlice;
     return Clock::now() >= deadline;
   };
-  while (!operation.done.load(std::memory_order_relaxed)) {
-    if (advance(lock, &interrupt)) {
-      // A joined rank can be busy with the others' work for hours.
-      if (operation.done.load(std::memory_order_relaxed) || !overdue()) continue;
-      return false;
-    }
+  constexpr int kUntimedTurns = 4;
+  for (int turn = 0; !operation.done.load(std::memory_order_relaxed); ++turn) {
+    // Other sets' records, or the others' work while this rank has joined, can go on for hours.
+    if (turn >= kUntimedTurns && overdue()) break;
+    if (advance(lock, &interrupt)) continue;
     const uint32_t events = events_.load(std::memory_order_relaxed);
     const auto changed = [&, position = board_.position()] {
       return board_.has_news_at(position) || events_.load(std::memory_order_relaxed) != events;
@@ -91,10 +89,7 @@ bool Engine::attend(Lock& lock, Operation& operation, const Interrupt& interrupt
       lock.lock();
       if (seen) continue;
     }
-    if (overdue()) {
-      operation.kept_waiting = true;
-      return false;
-    }
+    if (overdue()) break;
     const uint32_t ticket = peers_.ticket(Bell::Callers);
     ++sleeping_callers_;
     peers_.show_interest(interest());
@@ -107,8 +102,9 @@ bool Engine::attend(Lock& lock, Operation& operation, const Interrupt& interrupt
     --sleeping_callers_;
     peers_.show_interest(interest());
   }
-  ++waits_returned_;
-  return true;
+  operation.kept_waiting = !operation.done.load(std::memory_order_relaxed);
+  if (!operation.kept_waiting) ++waits_returned_;
+  return !operation.kept_waiting;
 }
 
 bool Engine::has_work() const {

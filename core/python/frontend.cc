@@ -10,8 +10,8 @@ Frontend::Frontend(nb::handle adapter)
       assign(adapter.attr("assign")),
       from_counts(adapter.attr("from_counts")),
       plain_classes_(nb::cast<nb::tuple>(adapter.attr("plain_classes"))),
-      is_negated_(adapter.attr("is_negated")),
-      is_conjugated_(adapter.attr("is_conjugated")),
+      is_negated_(adapter.type().attr("is_negated")),
+      is_conjugated_(adapter.type().attr("is_conjugated")),
       resolve_(adapter.attr("resolve")),
       export_(adapter.attr("export")) {}
 

@@ -19,7 +19,8 @@ void release(void* pointer) {
   if (managed->deleter != nullptr) managed->deleter(managed);
 }
 
-View view_of(const dlpack::Tensor& tensor) {
+// Nothing for a tensor that has elements but no memory.
+std::optional<View> view_of(const dlpack::Tensor& tensor) {
   const auto dtype = find_dtype(static_cast<Family>(tensor.code), tensor.bits / 8);
   if (!dtype || tensor.lanes != 1) {
     throw Error(ErrorKind::Invalid, "tensors of DLPack type code ", int{tensor.code}, " with ",
@@ -30,6 +31,7 @@ View view_of(const dlpack::Tensor& tensor) {
   view.dtype = *dtype;
   view.device = {tensor.device_type, tensor.device_index};
   view.shape.append(tensor.shape, tensor.shape + tensor.ndim);
+  if (tensor.data == nullptr && element_count(view.shape) > 0) return std::nullopt;
   if (tensor.strides != nullptr)
     view.set_strides({tensor.strides, view.shape.size()}, tensor.bits / 8);
   return view;
@@ -153,7 +155,10 @@ View take_exported(nb::handle exported, bool writable, Leases& leases) {
   // The capsule stays unconsumed, so its own destructor releases the tensor.
   leases.push_back({exported.inc_ref().ptr(),
                     [](void* capsule) { Py_DECREF(static_cast<PyObject*>(capsule)); }});
-  return view_of(managed->tensor);
+  if (auto view = view_of(managed->tensor)) return std::move(*view);
+  throw Error(ErrorKind::Invalid,
+              "the tensor has no memory of its own: it wraps others, or its storage was freed. "
+              "Pass the plain tensor that holds its values.");
 }
 
 nb::capsule to_capsule(Output output) {

@@ -43,8 +43,9 @@ def reduced(inputs, op, members=None):
     """Combined in rank order, with 16-bit floats accumulated in float32: exact to the bit."""
     dtype, members = inputs[0].dtype, members or len(inputs)
     if op == Average and dtype.kind in "iu":
-        total = np.asarray(sum(values.astype(object) for values in inputs), object)
-        return np.where(total < 0, -(-total // members), total // members).astype(dtype)
+        total = sum(values.ravel().astype(object) for values in inputs)
+        toward_zero = np.where(total < 0, -(-total // members), total // members)
+        return toward_zero.astype(dtype).reshape(inputs[0].shape)
     wide = np.float32 if dtype in (np.float16, ml_dtypes.bfloat16) else dtype
     with np.errstate(all="ignore"):
         result = np.array(

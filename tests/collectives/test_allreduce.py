@@ -223,7 +223,7 @@ def refusals():
         ("allreduce 'w': the array is read-only", lambda: roundel.allreduce_(read_only, name="w")),
         ("share one place in memory", lambda: roundel.allreduce_(repeating)),
         ("share one place in memory", lambda: roundel.allreduce_(windows)),
-        ("share their memory", lambda: roundel.grouped_allreduce_([ones, np.ones(1), ones[:1]])),
+        ("share their memory", lambda: roundel.grouped_allreduce_([ones[1:], np.ones(1), ones])),
         ("broadcast_object", lambda: roundel.allreduce(np.array([None]))),
         ("the limit is 4096", lambda: roundel.allreduce(ones, name="n" * 4097)),
         ("the limit is 65536", lambda: roundel.grouped_allreduce_([ones] * 65537)),

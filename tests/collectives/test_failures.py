@@ -197,6 +197,20 @@ def test_ctrl_c_ends_a_wait_and_the_operation_still_finishes(job):
     assert job(2).run(interrupted_waits) == [[2, 2], [2, 2]]
 
 
+def test_signals_are_handled_while_other_sets_keep_the_log_busy():
+    program = """
+        alone = roundel.add_process_set([1])
+        stop = roundel.allreduce_async(np.ones(1), name="stop") if rank == 1 else None
+        while rank == 1 and not roundel.poll(stop):
+            roundel.barrier(alone)
+        if rank == 0:
+            signal.signal(signal.SIGALRM, lambda *_: roundel.allreduce(np.ones(1), name="stop"))
+            signal.setitimer(signal.ITIMER_REAL, 0.1)
+        roundel.barrier()
+    """
+    assert_finished(launch(2, program), 0, 1)
+
+
 def test_ctrl_c_in_a_stuck_transfer_ends_the_generation():
     program = """
         import psutil

@@ -145,3 +145,15 @@ def test_a_tiny_dev_shm_is_enough_and_stays_empty():
     if not shutil.which("unshare") or subprocess.run([*command[:3], "true"]).returncode:
         pytest.skip("this system does not let a user make a mount namespace")
     assert subprocess.check_output(command, text=True, timeout=60).count("2.0 []") == 2
+
+
+def long_requests():
+    group = [np.ones(1) for _ in range(300)]
+    start = psutil.Process().memory_info().rss
+    for step in range(2500):
+        roundel.grouped_allreduce_(group, name=f"step {step}")
+    return psutil.Process().memory_info().rss - start
+
+
+def test_the_cache_is_bounded_in_bytes_too(fresh_job):
+    assert max(fresh_job(2).run(long_requests)) < 16 * MIB

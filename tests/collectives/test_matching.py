@@ -96,7 +96,7 @@ def mismatches():
             (roundel.allgather, other_shape, {}, "shape of a row", (2,), (3,)),
             (roundel.alltoall, other_shape, {"splits": [0, 1, 1]}, "shape of a row", (2,), (3,)),
             (roundel.reducescatter, other_shape, {}, "shape", (count, 2), (count, 3)),
-            (roundel.grouped_allreduce_, [x] * (1 + odd), {}, "number of tensors", 1, 2),
+            (roundel.grouped_allreduce_, [x, x.copy()][: 1 + odd], {}, "number of tensors", 1, 2),
         ]:
             with pytest.raises(MismatchError) as raised:
                 function(tensor, name="grad", **options)

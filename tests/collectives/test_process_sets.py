@@ -120,3 +120,20 @@ def without_the_non_member():
 
 def test_a_set_outlives_a_non_member_that_has_shut_down(job):
     job(3).run(without_the_non_member)
+
+
+def after_a_failed_join():
+    me = roundel.rank()
+    with reinitialized():
+        pair = add_process_set([0, 2])
+        if me != 0:
+            roundel.allreduce(ONE, name="passes once rank 0 has joined")
+        if me == 1:
+            return None
+        with pytest.raises(roundel.ShutdownError):
+            roundel.join() if me == 0 else roundel.barrier()
+        return roundel.allreduce(ONE + me, op=Sum, process_set=pair)[0]
+
+
+def test_a_rank_whose_join_failed_counts_again(job):
+    assert job(3).run(after_a_failed_join) == [4, None, 4]

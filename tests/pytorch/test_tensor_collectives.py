@@ -148,6 +148,8 @@ def gradients():
     x = torch.tensor(3.0, requires_grad=True)
     (slope,) = torch.autograd.grad(hvd.allreduce(x**2) ** 2, x, create_graph=True)
     assert_close(torch.autograd.grad(slope, x)[0], torch.tensor(108.0))
+    # This backward hands on zeros that have no memory.
+    assert torch.autograd.grad(torch.sgn(hvd.allreduce(x)), x)[0] == 0
     with torch.no_grad():
         assert not hvd.allreduce(x).requires_grad
 
@@ -214,8 +216,10 @@ def test_equals_one_process(job, check, size):
 
 
 def refusals():
-    ones = torch.ones(2, 2)
+    ones, freed = torch.ones(2, 2), torch.ones(3)
+    freed.untyped_storage().resize_(0)
     for error, words, call in [
+        (ValueError, "no memory of its own", lambda: hvd.allreduce(freed)),
         (ValueError, "to_dense", lambda: hvd.allreduce(ones.to_sparse())),
         (ValueError, "in CPU memory", lambda: hvd.allreduce(ones.to("meta"))),
         (ValueError, "share one place", lambda: hvd.allreduce_(ones[:1].expand(2, 2))),

@@ -393,11 +393,20 @@ class Collectives(Adapter[T]):
         )
 
     def _run_compressed(
-        self, compression: Any, process_set: ProcessSet, form: int, tensors: Any, *options: Any
+        self,
+        compression: Any,
+        process_set: ProcessSet,
+        form: int,
+        tensors: Any,
+        name: str | None,
+        op: int | None,
+        prescale: float,
+        postscale: float,
     ) -> Any:
+        options = (name, op, prescale, postscale)
         wire = wire_of(compression)
         if wire or compression is NoneCompressor:
-            return self.run(process_set, form, tensors, *(*options, wire))
+            return self.run(process_set, form, tensors, *options, wire)
         if not form & GROUPED:
             compressed, context = compression.compress(tensors)
             return compression.decompress(

@@ -21,12 +21,14 @@ from roundel.torch.gradients import Call, differentiable
 class _TensorCollectives(Collectives[Tensor]):
     plain_classes = (Tensor, torch.nn.Parameter)
     # DLPack passes over these flags without a word.
-    is_negated = staticmethod(Tensor.is_neg)
-    is_conjugated = staticmethod(Tensor.is_conj)
+    is_negated = Tensor.is_neg
+    is_conjugated = Tensor.is_conj
 
     def resolve(self, tensor: Any, writable: bool) -> Tensor:
         if not isinstance(tensor, Tensor):
             raise TypeError(f"Expected a torch.Tensor, not {type(tensor)}.")
+        if tensor._is_zerotensor():  # Autograd's zeros, which have no memory.
+            return torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device)
         if tensor.is_conj() or tensor.is_neg():
             return tensor.detach().resolve_conj().resolve_neg()
         return tensor
