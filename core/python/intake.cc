@@ -94,6 +94,15 @@ std::optional<View> take_buffer(nb::handle source, bool writable, Leases& leases
   return view;
 }
 
+std::optional<View> take_capsule(nb::handle capsule, Leases& leases) {
+  auto* managed = static_cast<dlpack::Managed*>(PyCapsule_GetPointer(capsule.ptr(), kFreshCapsule));
+  if (managed == nullptr) throw nb::python_error();
+  // The capsule stays unconsumed, so its own destructor releases the tensor.
+  leases.push_back(
+      {capsule.inc_ref().ptr(), [](void* held) { Py_DECREF(static_cast<PyObject*>(held)); }});
+  return view_of(managed->tensor);
+}
+
 template <class Managed>
 Managed* exported(Output output) {
   struct Export : Managed {
@@ -140,25 +149,18 @@ std::optional<View> take_directly(nb::handle tensor, bool writable, Leases& leas
 }
 
 View take_exported(nb::handle exported, bool writable, Leases& leases) {
-  if (PyTuple_CheckExact(exported.ptr())) {
-    const DType dtype = dtype_named(nb::cast<const char*>(exported[1]));
-    std::optional<View> view = take_buffer(exported[0], writable, leases);
-    if (!view || info(view->dtype).bytes != info(dtype).bytes) {
-      throw Error(ErrorKind::Internal, "an adapter exported no buffer of ", info(dtype).name, ".");
-    }
-    view->dtype = dtype;
-    return std::move(*view);
+  const nb::object memory = exported[0];
+  const DType dtype = dtype_named(nb::cast<const char*>(exported[1]));
+  std::optional<View> view = PyCapsule_CheckExact(memory.ptr())
+                                 ? take_capsule(memory, leases)
+                                 : take_buffer(memory, writable, leases);
+  if (!view || info(view->dtype).bytes != info(dtype).bytes) {
+    throw Error(ErrorKind::Invalid,
+                "the tensor has no memory of its own: it wraps others, or its storage was freed. "
+                "Pass the plain tensor that holds its values.");
   }
-  auto* managed =
-      static_cast<dlpack::Managed*>(PyCapsule_GetPointer(exported.ptr(), kFreshCapsule));
-  if (managed == nullptr) throw nb::python_error();
-  // The capsule stays unconsumed, so its own destructor releases the tensor.
-  leases.push_back({exported.inc_ref().ptr(),
-                    [](void* capsule) { Py_DECREF(static_cast<PyObject*>(capsule)); }});
-  if (auto view = view_of(managed->tensor)) return std::move(*view);
-  throw Error(ErrorKind::Invalid,
-              "the tensor has no memory of its own: it wraps others, or its storage was freed. "
-              "Pass the plain tensor that holds its values.");
+  view->dtype = dtype;
+  return std::move(*view);
 }
 
 nb::capsule to_capsule(Output output) {

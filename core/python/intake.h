@@ -21,7 +21,7 @@ using Leases = SmallVector<Lease, 2>;
 
 // Views a tensor through DLPack's exchange API or the buffer protocol, if it allows that.
 std::optional<View> take_directly(nanobind::handle tensor, bool writable, Leases& leases);
-// Views a DLPack capsule, or a pair of a buffer and the name of the type that it really holds.
+// Views a pair of a DLPack capsule or a buffer, and the name of the type that it really holds.
 View take_exported(nanobind::handle exported, bool writable, Leases& leases);
 
 // Memory that the engine allocated for a result, in row-major order.

@@ -144,7 +144,11 @@ void define(nb::module_& module) {
   const PyType_Slot as_bytes[] = {{Py_bf_getbuffer, reinterpret_cast<void*>(export_bytes)}, {}};
   nb::class_<Output>(module, "Output", nb::type_slots(as_bytes))
       .def_prop_ro("shape", [](const Output& self) { return self.view.shape; })
-      .def("to_dlpack", [](const Output& self) { return to_capsule(self); });
+      .def("to_dlpack", [](Output self, std::string_view dtype) {
+        if (info(dtype_named(dtype)).bytes == info(self.view.dtype).bytes)
+          self.view.dtype = dtype_named(dtype);
+        return to_capsule(std::move(self));
+      });
 
   nb::class_<Frontend>(module, "Frontend").def(nb::init<nb::handle>());
 

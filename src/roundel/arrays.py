@@ -24,7 +24,7 @@ class _ArrayCollectives(Collectives[Array]):
         array = tensor if writable else np.asarray(tensor)
         return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
 
-    def export(self, tensor: Array) -> object:
+    def export(self, tensor: Array) -> tuple[object, str]:
         # By name, because the buffer protocol has no format for bfloat16 and its kin.
         dtype = tensor.dtype
         name = {"g": "longdouble", "G": "clongdouble"}.get(dtype.char, dtype.name)

@@ -14,6 +14,7 @@ from reference import LARGE
 
 import roundel
 from roundel import HorovodInternalError, PeerLostError, ShutdownError, Sum
+from roundel.runtime import state
 
 ONE = np.ones(1)
 
@@ -163,11 +164,21 @@ def test_peers_of_a_rank_that_shuts_down_are_told(job):
     job(3).run(one_rank_shuts_down)
 
 
+def once_blocked(action, *args):
+    """Run `action` on a thread once rank 0 is blocked on rank 1, which has submitted "cue"."""
+    thread = threading.Timer(0.01, action, args)
+    responders, key = state.current().responders, (roundel.global_process_set, "cue")
+    responders[key] = lambda: (responders.pop(key), thread.start())
+    return thread
+
+
 def shutdown_from_another_thread():
     with reinitialized():
-        threading.Timer(0.1, roundel.shutdown).start()
-        with pytest.raises(ShutdownError):
-            roundel.allreduce(ONE, name=f"only on {roundel.rank()}")
+        thread = once_blocked(roundel.shutdown) if roundel.rank() == 0 else None
+        with pytest.raises(ShutdownError, match="shut down by rank 0"):
+            roundel.allreduce(ONE, name="never" if thread else "cue")
+        if thread:
+            thread.join()
 
 
 def test_shutdown_ends_another_threads_wait(job):
@@ -176,18 +187,21 @@ def test_shutdown_ends_another_threads_wait(job):
 
 def interrupted_waits():
     if roundel.rank() == 1:
+        roundel.allreduce(ONE, name="cue")
+        sums = [roundel.allreduce(np.ones(LARGE), name=name, op=Sum)[0] for name in "ab"]
         roundel.barrier()
-        return [roundel.allreduce(np.ones(LARGE), name=name, op=Sum)[0] for name in "ab"]
+        return sums
     handle = roundel.allreduce_async(np.ones(LARGE), name="a", op=Sum)
     # The second array has no owner but the engine once its call has been interrupted.
     for wait in (
         lambda: roundel.synchronize(handle),
         lambda: roundel.allreduce_(np.ones(LARGE), name="b", op=Sum),
     ):
-        threading.Timer(0.1, os.kill, (os.getpid(), signal.SIGINT)).start()
+        once_blocked(os.kill, os.getpid(), signal.SIGINT)
         with pytest.raises(KeyboardInterrupt):
             wait()
     litter = np.zeros(LARGE)
+    roundel.allreduce(ONE, name="cue")
     roundel.barrier()
     return [roundel.synchronize(handle)[0], 2 + litter.sum()]
 

@@ -1,3 +1,4 @@
+import ctypes
 import os
 import signal
 
@@ -168,3 +169,12 @@ def test_suspects():
     assert suspects([2, 0], {0: 0}) == []
     assert suspects([2, 1, 0, 3], {1: 0, 0: 1, 3: 1}) == [2, 0]
     assert suspects([2, 1, 0], {2: -9, 0: 1}) == [2]
+
+
+def test_a_signal_that_does_not_wake_the_main_thread_still_stops_the_job():
+    with running(1, *shell("echo; exec sleep 600")) as launcher:
+        launcher.stdout.readline()
+        other = max(thread.id for thread in psutil.Process(launcher.pid).threads())
+        assert other != launcher.pid
+        assert ctypes.CDLL(None).tgkill(launcher.pid, other, signal.SIGTERM) == 0
+        assert launcher.wait() == 143

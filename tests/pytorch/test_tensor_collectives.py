@@ -81,6 +81,9 @@ def through_capsules():
     class Subclass(torch.Tensor):
         pass
 
+    flags = torch.tensor([True, False]).as_subclass(Subclass)
+    assert hvd.broadcast_(flags, 0).tolist() == [True, False]
+    assert hvd.allgather(flags).tolist() == [True, False] * hvd.size()
     for shape in [(), (0,), (9000, 3)]:
         mine = of_rank(hvd.rank(), *shape).as_subclass(Subclass)
         assert torch.equal(hvd.allreduce(mine.t(), op=hvd.Sum), sum(all_ranks(*shape)).t())

@@ -5,6 +5,7 @@ import errno
 import os
 import select
 import signal
+import threading
 from collections.abc import Iterator, Sequence
 
 from roundel.cli.run_arguments import RunParser
@@ -48,15 +49,29 @@ def _signals_interrupt(supervisor: Supervisor) -> Iterator[None]:
     causes = [signal.SIGINT, signal.SIGTERM]
     if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # Under nohup the job goes on.
         causes.append(signal.SIGHUP)
-    previous = {
-        cause: signal.signal(cause, lambda number, _: supervisor.interrupt(signal.Signals(number)))
-        for cause in causes
-    }
+    # Through a pipe and a thread, because Python runs a handler only once the main thread wakes:
+    # a signal that came just before that thread went to sleep would wait for the job to end.
+    received, deliver = os.pipe()
+    os.set_blocking(deliver, False)
+
+    def relay() -> None:
+        with open(received, "rb", buffering=0) as numbers:
+            while number := numbers.read(1):
+                if number[0] in causes:
+                    supervisor.interrupt(signal.Signals(number[0]))
+
+    relaying = threading.Thread(target=relay, name="signals")
+    relaying.start()
+    previous_wakeup = signal.set_wakeup_fd(deliver)
+    previous = {cause: signal.signal(cause, lambda *_: None) for cause in causes}
     try:
         yield
     finally:
         for cause, handler in previous.items():
             signal.signal(cause, handler)
+        signal.set_wakeup_fd(previous_wakeup)
+        os.close(deliver)
+        relaying.join()
 
 
 def _open_standard_descriptors() -> None:

@@ -32,8 +32,8 @@ class Adapter(ABC, Generic[T]):
         """The tensor, or else a copy whose memory holds its values. Raises for a wrong type."""
 
     @abstractmethod
-    def export(self, tensor: T) -> object:
-        """A DLPack capsule, or a pair of a buffer and the name of the type that it holds."""
+    def export(self, tensor: T) -> tuple[object, str]:
+        """A DLPack capsule or a buffer, and the name of the type that it really holds."""
 
     @abstractmethod
     def assign(self, target: T, values: T) -> None:

@@ -18,6 +18,10 @@ from roundel.runtime.process_sets import ProcessSet, global_process_set
 from roundel.torch.gradients import Call, differentiable
 
 
+def _name_of(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
 class _TensorCollectives(Collectives[Tensor]):
     plain_classes = (Tensor, torch.nn.Parameter)
     # DLPack passes over these flags without a word.
@@ -33,20 +37,24 @@ class _TensorCollectives(Collectives[Tensor]):
             return tensor.detach().resolve_conj().resolve_neg()
         return tensor
 
-    def export(self, tensor: Tensor) -> object:
+    def export(self, tensor: Tensor) -> tuple[object, str]:
         if tensor.layout is not torch.strided or tensor.is_meta or tensor.is_quantized:
             raise ValueError(
                 f"Expected a dense tensor in CPU memory, not one of {tensor.layout} and "
                 f"{tensor.dtype} on {tensor.device}. For a sparse one, call to_dense() or use "
                 "sparse_allreduce_async."
             )
-        return torch._C._to_dlpack(tensor)
+        # Early versions of torch do not export bool or float8.
+        exportable = tensor.detach().view(torch.uint8) if tensor.element_size() == 1 else tensor
+        return torch._C._to_dlpack(exportable), _name_of(tensor.dtype)
 
     def empty_like(self, tensor: Tensor) -> Tensor:
         return torch.empty_like(tensor)
 
     def adopt(self, output: Output, like: Tensor) -> Tensor:
-        return torch._C._from_dlpack(output.to_dlpack())
+        if like.element_size() == 1:
+            return torch._C._from_dlpack(output.to_dlpack("uint8")).view(like.dtype)
+        return torch._C._from_dlpack(output.to_dlpack(_name_of(like.dtype)))
 
     def assign(self, target: Tensor, values: Tensor) -> None:
         target.data.copy_(values)
