@@ -24,9 +24,9 @@ target_compile_options(options INTERFACE -ffp-contract=off -fno-plt -Wall -Wextr
                        $<$<BOOL:${ROUNDEL_WERROR}>:-Werror>)
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS
-     core/base/*.cc core/backends/*.cc core/collectives/*.cc core/engine/*.cc)
+     core/base/*.cc core/backends/*.cc core/collectives/*.cc core/engine/*.cc core/graph/*.cc)
 add_library(core STATIC ${sources} core/kernels/kernels.cc core/kernels/scalar.cc)
-target_link_libraries(core PUBLIC options Threads::Threads)
+target_link_libraries(core PUBLIC options Threads::Threads ${CMAKE_DL_LIBS})
 
 function(add_simd_variant name symbol)
   add_library(simd_${name} OBJECT core/kernels/simd.cc)

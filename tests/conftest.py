@@ -4,13 +4,14 @@ from harness import Job
 
 @pytest.fixture(scope="session")
 def job():
-    """`job(size)`: a running job that tests share, and must leave as they found it."""
+    """`job(size, **variables)`: a running job that tests share, and must leave as they found it."""
     jobs = {}
 
-    def of_size(size):
-        if size not in jobs or not jobs[size].alive:
-            jobs[size] = Job(size)
-        return jobs[size]
+    def of_size(size, **variables):
+        key = (size, *sorted(variables.items()))
+        if key not in jobs or not jobs[key].alive:
+            jobs[key] = Job(size, variables)
+        return jobs[key]
 
     yield of_size
     for running in jobs.values():

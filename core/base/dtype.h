@@ -4,6 +4,9 @@
 #include <cstddef>
 #include <cstdint>
 #include <optional>
+#include <string_view>
+
+#include "base/error.h"
 
 namespace roundel {
 
@@ -76,6 +79,15 @@ constexpr std::optional<DType> find_dtype(Family family, size_t bytes) {
     if (kDTypes[i].family == family && kDTypes[i].bytes == bytes) return static_cast<DType>(i);
   }
   return std::nullopt;
+}
+
+inline DType dtype_named(std::string_view name) {
+  for (size_t i = 0; i < kDTypes.size(); ++i) {
+    if (name == kDTypes[i].name) return static_cast<DType>(i);
+  }
+  throw Error(ErrorKind::Invalid, "the type ", name,
+              " is not supported. Convert the array to numbers, or send it with broadcast_object "
+              "or allgather_object.");
 }
 
 // The types between which the kernels convert.

@@ -15,6 +15,7 @@ enum class ErrorKind : uint8_t {
   PeerLost,
   Shutdown,
   Internal,
+  NotInitialized,
 };
 
 template <class... Parts>

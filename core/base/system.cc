@@ -1,5 +1,6 @@
 #include "base/system.h"
 
+#include <dlfcn.h>
 #include <fcntl.h>
 #include <linux/futex.h>
 #include <poll.h>
@@ -143,6 +144,29 @@ void prefer_short_turns() {
   attributes.nice = getpriority(PRIO_PROCESS, 0);
   attributes.slice_ns = 300'000;
   syscall(SYS_sched_setattr, 0, &attributes, 0);
+}
+
+bool is_on_this_threads_stack(const void* address) {
+  thread_local const auto stack = [] {
+    void* lowest = nullptr;
+    size_t bytes = 0;
+    pthread_attr_t attributes;
+    if (const int code = pthread_getattr_np(pthread_self(), &attributes)) {
+      fail("find this thread's stack", code);
+    }
+    pthread_attr_getstack(&attributes, &lowest, &bytes);
+    pthread_attr_destroy(&attributes);
+    return std::pair(reinterpret_cast<uintptr_t>(lowest), bytes);
+  }();
+  return reinterpret_cast<uintptr_t>(address) - stack.first < stack.second;
+}
+
+void* find_symbol(const std::string& library, const char* name) {
+  void* handle = dlopen(library.c_str(), RTLD_NOW | RTLD_NOLOAD);
+  if (handle == nullptr) return nullptr;
+  void* symbol = dlsym(handle, name);
+  dlclose(handle);
+  return symbol;
 }
 
 void print_line(const std::string& text) {

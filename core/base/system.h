@@ -59,6 +59,11 @@ std::thread start_thread(const char* name, std::function<void()> body);
 // Asks that the calling thread, once woken, run ahead of threads that are busy computing.
 void prefer_short_turns();
 
+bool is_on_this_threads_stack(const void* address);
+
+// A symbol of a library that the process has loaded, or of one that it depends on; else null.
+void* find_symbol(const std::string& library, const char* name);
+
 void print_line(const std::string& text);
 std::string describe_errno(int code);
 

@@ -113,15 +113,21 @@ void check_views(const Request& request, const Buffers& buffers) {
 
 }  // namespace
 
-void describe_tensors(Request& request, const Buffers& buffers, std::optional<DType> wire) {
+Error unknown_op_error(std::string_view given) {
+  return Error(ErrorKind::Invalid,
+               "op must be Roundel's Average, Sum, Adasum, Min, Max or Product, not ", given, ".");
+}
+
+void describe_tensors(Request& request, const Buffers& buffers, std::string_view wire) {
   request.tensors.reserve(buffers.inputs.size());
   for (size_t i = 0; i < buffers.inputs.size(); ++i) {
     const View& in = buffers.inputs[i];
     const View& out = buffers.destination(i);
     const bool as_stored = request.kind <= Kind::Broadcast && !in.strides.empty() &&
                            in.strides == out.strides && in.dense();
+    const bool narrowed = !wire.empty() && is_common_float(in.dtype);
     request.tensors.push_back({.dtype = in.dtype,
-                               .wire = wire && is_common_float(in.dtype) ? *wire : in.dtype,
+                               .wire = narrowed ? dtype_named(wire) : in.dtype,
                                .shape = in.shape,
                                .layout = as_stored ? in.strides : Dims()});
   }

@@ -15,6 +15,12 @@ constexpr int kPoolTicks = 4;
 
 }  // namespace
 
+Error forked_child_error() {
+  return Error(ErrorKind::Internal,
+               "this process is a fork of a rank, such as a DataLoader worker, and cannot take "
+               "part in collectives. Call them in the process that called init().");
+}
+
 Engine::Engine(std::shared_ptr<shm::Segment> segment, const Config& config)
     : config_(config),
       segment_(std::move(segment)),
@@ -209,7 +215,9 @@ void Engine::fail_everything() {
 void Engine::finish(const std::shared_ptr<Operation>& operation, std::optional<Error> error) {
   operation->error = std::move(error);
   Topic& topic = *operation->known->topic;
-  if (topic.holder == operation.get()) topic.free_from = waits_returned_ + 1;
+  // A callback is how this rank sees the end.
+  if (topic.holder == operation.get())
+    topic.free_from = operation->on_done ? 0 : waits_returned_ + 1;
   --pending_;
   if (operation->on_done) {
     --pending_with_callback_;

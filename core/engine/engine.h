@@ -120,4 +120,7 @@ class Engine {
   std::thread progress_thread_;
 };
 
+// For a process that has only a copy of an engine.
+Error forked_child_error();
+
 }  // namespace roundel

@@ -127,15 +127,6 @@ Managed* exported(Output output) {
 
 }  // namespace
 
-DType dtype_named(std::string_view name) {
-  for (size_t i = 0; i < kDTypes.size(); ++i) {
-    if (name == kDTypes[i].name) return static_cast<DType>(i);
-  }
-  throw Error(ErrorKind::Invalid, "the type ", name,
-              " is not supported. Convert the array to "
-              "numbers, or send it with broadcast_object or allgather_object.");
-}
-
 std::optional<View> take_directly(nb::handle tensor, bool writable, Leases& leases) {
   const dlpack::ExchangeApi* api = exchange_api(tensor);
   if (api == nullptr) return take_buffer(tensor, writable, leases);

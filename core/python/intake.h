@@ -35,6 +35,4 @@ nanobind::capsule to_capsule(Output output);
 // and returns an invalid object.
 nanobind::object give_directly(Output& output, nanobind::handle like);
 
-DType dtype_named(std::string_view name);
-
 }  // namespace roundel::python

@@ -1,11 +1,15 @@
 // The module `roundel._core`. Its Python types are in src/roundel/_core.pyi.
 #include <nanobind/nanobind.h>
+#include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
 #include "collectives/arguments.h"
+#include "graph/gateway.h"
+#include "graph/tensorflow.h"
 #include "python/session.h"
 
 namespace roundel::python {
@@ -29,7 +33,8 @@ void translate(const std::exception_ptr& thrown, void*) {
     std::rethrow_exception(thrown);
   } catch (const Error& error) {
     constexpr std::array kClasses{"InvalidArgumentError", "NoRowsError",   "MismatchError",
-                                  "PeerLostError",        "ShutdownError", "HorovodInternalError"};
+                                  "PeerLostError",        "ShutdownError", "HorovodInternalError",
+                                  "NotInitializedError"};
     const nb::object type =
         nb::module_::import_("roundel.errors").attr(kClasses[static_cast<size_t>(error.kind())]);
     // A long cause may have been cut in the middle of a character.
@@ -44,9 +49,7 @@ ReduceOp op_of(nb::handle op) {
   if (op.is_none() || (nb::try_cast(op, number) && ReduceOp{number} <= ReduceOp::Product)) {
     return ReduceOp{number};
   }
-  throw Error(ErrorKind::Invalid,
-              "op must be Roundel's Average, Sum, Adasum, Min, Max or Product, not ",
-              nb::repr(op).c_str(), ".");
+  throw unknown_op_error(nb::repr(op).c_str());
 }
 
 nb::object submit(const Port& port, const Frontend& frontend, unsigned form, nb::handle tensors,
@@ -69,8 +72,7 @@ nb::object submit(const Port& port, const Frontend& frontend, unsigned form, nb:
     request.numbers = nb::cast<Dims>(detail);
   }
   handle.attach(frontend, form, tensors);
-  describe_tensors(request, handle.operation->buffers,
-                   wire ? std::optional(dtype_named(*wire)) : std::nullopt);
+  describe_tensors(request, handle.operation->buffers, wire.value_or(""));
   if ((form & kAsynchronous) != 0) return nb::int_(port.session->start(std::move(handle)));
   return port.session->run(std::move(handle));
 }
@@ -118,6 +120,13 @@ void construct(EngineObject* self, int rank, int memory_fd, std::vector<int> lif
       EngineObject{std::make_shared<Session>(memory_fd, config, std::move(when_kept_waiting))};
 }
 
+void publish(const EngineObject& self, int rank, int local_rank, int local_size,
+             const std::map<int64_t, std::pair<uint32_t, std::vector<int>>>& sets) {
+  graph::Generation generation{self.session->shared_engine(), rank, local_rank, local_size, {}};
+  for (const auto& [id, set] : sets) generation.sets[id] = {set.first, set.second};
+  graph::publish(std::make_shared<graph::Generation>(std::move(generation)));
+}
+
 void define_forms(nb::module_& module) {
   constexpr std::array kNames{"ALLREDUCE", "BROADCAST", "ALLGATHER", "ALLTOALL",  "REDUCESCATTER",
                               "BARRIER",   "JOIN",      "ADD_SET",   "REMOVE_SET"};
@@ -140,6 +149,8 @@ void define(nb::module_& module) {
     for (const Variant* variant : Kernels::runnable()) names.emplace_back(variant->name);
     return names;
   });
+
+  module.def("register_tensorflow_ops", graph::register_tensorflow_ops, "library"_a);
 
   const PyType_Slot as_bytes[] = {{Py_bf_getbuffer, reinterpret_cast<void*>(export_bytes)}, {}};
   nb::class_<Output>(module, "Output", nb::type_slots(as_bytes))
@@ -167,8 +178,16 @@ void define(nb::module_& module) {
       .def("poll", [](EngineObject& self, int64_t number) { return self.session->poll(number); })
       .def("synchronize",
            [](EngineObject& self, int64_t number) { return self.session->synchronize(number); })
-      .def("shut_down", [](EngineObject& self) { self.session->shut_down(); })
-      .def("after_fork_in_child", [](EngineObject& self) { self.session->after_fork_in_child(); });
+      .def("publish", publish, "rank"_a, "local_rank"_a, "local_size"_a, "sets"_a)
+      .def("shut_down",
+           [](EngineObject& self) {
+             graph::publish(nullptr);
+             self.session->shut_down();
+           })
+      .def("after_fork_in_child", [](EngineObject& self) {
+        graph::after_fork_in_child();
+        self.session->after_fork_in_child();
+      });
 }
 
 }  // namespace

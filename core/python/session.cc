@@ -38,16 +38,12 @@ class WithoutGil {
 }  // namespace
 
 Session::Session(int memory_fd, const Config& config, nb::object when_kept_waiting)
-    : engine_(std::make_unique<Engine>(
+    : engine_(std::make_shared<Engine>(
           std::make_shared<shm::Segment>(memory_fd, static_cast<int>(config.pids.size())), config)),
       when_kept_waiting_(std::move(when_kept_waiting)) {}
 
 Engine& Session::engine() const {
-  if (!engine_) {
-    throw Error(ErrorKind::Internal,
-                "this process is a fork of a rank, such as a DataLoader worker, and cannot take "
-                "part in collectives. Call them in the process that called init().");
-  }
+  if (!engine_) throw forked_child_error();
   return *engine_;
 }
 
@@ -131,7 +127,7 @@ void Session::after_fork_in_child() {
   if (!engine_) return;
   engine_->close_descriptors();
   // Leaked on purpose: its threads and its mapping do not exist here, and its lock may be held.
-  std::ignore = engine_.release();
+  std::ignore = std::make_unique<std::shared_ptr<Engine>>(std::move(engine_)).release();
 }
 
 void Session::release_abandoned() {

@@ -30,6 +30,8 @@ class Session {
   void shut_down();
   void after_fork_in_child();
 
+  const std::shared_ptr<Engine>& shared_engine() const { return engine_; }
+
  private:
   // Throws in a forked child.
   Engine& engine() const;
@@ -40,7 +42,7 @@ class Session {
   std::unordered_map<int64_t, Handle> started_;
   std::vector<Handle> abandoned_;  // Nobody will ask for their results.
   int64_t last_number_ = 0;
-  std::unique_ptr<Engine> engine_;
+  std::shared_ptr<Engine> engine_;
   nanobind::object when_kept_waiting_;
 };
 

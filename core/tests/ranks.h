@@ -30,7 +30,7 @@ struct Call {
                                          {},
                                          {std::ssize(values)},
                                          {}});
-    describe_tensors(request, operation->buffers, std::nullopt);
+    describe_tensors(request, operation->buffers, "");
   }
   Call(const Call&) = delete;
 

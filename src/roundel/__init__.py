@@ -28,13 +28,16 @@ from roundel.arrays import (
     reducescatter_async,
 )
 from roundel.basics import *
+from roundel.collectives import join, poll, synchronize
 from roundel.launch import run
+from roundel.objects import allgather_object, broadcast_object
 
 __all__ = [
     "Compression",
     "__version__",
     "allgather",
     "allgather_async",
+    "allgather_object",
     "allreduce",
     "allreduce_",
     "allreduce_async",
@@ -45,6 +48,7 @@ __all__ = [
     "broadcast_",
     "broadcast_async",
     "broadcast_async_",
+    "broadcast_object",
     "grouped_allgather",
     "grouped_allgather_async",
     "grouped_allreduce",
@@ -53,9 +57,12 @@ __all__ = [
     "grouped_allreduce_async_",
     "grouped_reducescatter",
     "grouped_reducescatter_async",
+    "join",
+    "poll",
     "reducescatter",
     "reducescatter_async",
     "run",
+    "synchronize",
 ]
 __all__ += basics.__all__
 

@@ -1,8 +1,7 @@
 """The names that every framework's module offers unchanged."""
 
-from roundel.collectives import barrier, join, poll, synchronize
+from roundel.collectives import barrier
 from roundel.errors import HorovodInternalError, MismatchError, PeerLostError, ShutdownError
-from roundel.objects import allgather_object, broadcast_object
 from roundel.reduce_ops import Adasum, Average, Max, Min, Product, Sum
 from roundel.runtime.features import (
     ccl_built,
@@ -47,9 +46,7 @@ __all__ = [
     "ShutdownError",
     "Sum",
     "add_process_set",
-    "allgather_object",
     "barrier",
-    "broadcast_object",
     "ccl_built",
     "cross_rank",
     "cross_size",
@@ -61,14 +58,12 @@ __all__ = [
     "init",
     "is_homogeneous",
     "is_initialized",
-    "join",
     "local_rank",
     "local_size",
     "mpi_built",
     "mpi_enabled",
     "mpi_threads_supported",
     "nccl_built",
-    "poll",
     "rank",
     "remove_process_set",
     "rocm_built",
@@ -76,5 +71,4 @@ __all__ = [
     "size",
     "start_timeline",
     "stop_timeline",
-    "synchronize",
 ]

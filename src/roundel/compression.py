@@ -1,5 +1,6 @@
 """Sending floating-point tensors in a narrower type."""
 
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 
@@ -38,3 +39,17 @@ def wire_of(compression: Any) -> str | None:
     """The type that the core converts to, or None. A user's subclass runs its own functions."""
     built_in = isinstance(compression, type) and issubclass(compression, CoreCompressor)
     return vars(compression).get("wire") if built_in else None
+
+
+def run_compressed(
+    compression: Any,
+    tensors: Sequence[Any],
+    run: Callable[[Sequence[Any], str | None], Sequence[Any]],
+) -> Sequence[Any]:
+    """The results of `run(tensors, wire)`, with the compression done by the core or around it."""
+    wire = wire_of(compression)
+    if wire or compression is NoneCompressor:
+        return run(tensors, wire)
+    pairs = [compression.compress(tensor) for tensor in tensors]
+    results = run([compressed for compressed, _ in pairs], None)
+    return [compression.decompress(r, pair[1]) for r, pair in zip(results, pairs, strict=True)]

@@ -34,11 +34,15 @@ def broadcast_object(
 
 def allgather_object(obj: Any, name: str | None = None) -> list[Any]:
     """Return every rank's object, in rank order."""
+    return allgather_object_in(global_process_set, obj, name)
+
+
+def allgather_object_in(process_set: ProcessSet, obj: Any, name: str | None) -> list[Any]:
     name = f"allgather_object.{name or ''}"
     data, length, failure = _pickled(obj)
-    lengths = arrays.allgather(length, f"{name}.length")
-    _check_pickled(failure, np.flatnonzero(lengths == _UNPICKLABLE).tolist())
-    pieces = np.split(arrays.allgather(data, name), np.cumsum(lengths)[:-1])
+    lengths = arrays.allgather(length, f"{name}.length", process_set)
+    _check_pickled(failure, [process_set.ranks[m] for m in np.flatnonzero(lengths == _UNPICKLABLE)])
+    pieces = np.split(arrays.allgather(data, name, process_set), np.cumsum(lengths)[:-1])
     return [pickle.loads(piece.data) for piece in pieces]
 
 

@@ -22,7 +22,7 @@ from roundel._core import (
     WITH_ROWS,
 )
 from roundel.collectives.adapter import Adapter, T
-from roundel.compression import NoneCompressor, wire_of
+from roundel.compression import NoneCompressor, run_compressed
 from roundel.reduce_ops import Average, resolve_op
 from roundel.runtime.process_sets import ProcessSet, global_process_set
 
@@ -291,7 +291,7 @@ class Collectives(Adapter[T]):
         """
         if splits is None:
             return self.run(process_set, ALLTOALL, tensor, name)
-        return self.run(process_set, ALLTOALL | WITH_ROWS, tensor, name, _listed(splits))
+        return self.run(process_set, ALLTOALL | WITH_ROWS, tensor, name, listed_splits(splits))
 
     def alltoall_async(
         self,
@@ -302,7 +302,7 @@ class Collectives(Adapter[T]):
     ) -> int:
         """Start `alltoall`. The handle always gives the pair."""
         return process_set._port.submit(
-            self.frontend, ALLTOALL | ASYNC | WITH_ROWS, tensor, name, _listed(splits)
+            self.frontend, ALLTOALL | ASYNC | WITH_ROWS, tensor, name, listed_splits(splits)
         )
 
     def reducescatter(
@@ -404,20 +404,20 @@ class Collectives(Adapter[T]):
         postscale: float,
     ) -> Any:
         options = (name, op, prescale, postscale)
-        wire = wire_of(compression)
-        if wire or compression is NoneCompressor:
-            return self.run(process_set, form, tensors, *options, wire)
-        if not form & GROUPED:
-            compressed, context = compression.compress(tensors)
-            return compression.decompress(
-                self.run(process_set, form, compressed, *options), context
+        if form & GROUPED:
+            return run_compressed(
+                compression,
+                tensors,
+                lambda sent, wire: self.run(process_set, form, tuple(sent), *options, wire),
             )
-        pairs = [compression.compress(tensor) for tensor in tensors]
-        results = self.run(process_set, form, tuple(pair[0] for pair in pairs), *options)
-        return [compression.decompress(r, pair[1]) for r, pair in zip(results, pairs, strict=True)]
+        return run_compressed(
+            compression,
+            [tensors],
+            lambda sent, wire: [self.run(process_set, form, sent[0], *options, wire)],
+        )[0]
 
 
-def _listed(splits: Any) -> list[int] | None:
+def listed_splits(splits: Any) -> list[int] | None:
     if splits is None:
         return None
     try:

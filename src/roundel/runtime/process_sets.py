@@ -8,6 +8,7 @@ from typing import Any, NoReturn, cast
 
 from roundel import _core
 from roundel.errors import MismatchError, NotInitializedError, UnregisteredSetError
+from roundel.runtime.rendezvous import Meeting
 
 _GLOBAL_KEY = 0
 
@@ -89,10 +90,11 @@ class SetRegistry:
 
     active: "SetRegistry | None" = None
 
-    def __init__(self, engine: _core.Engine, rank: int, size: int) -> None:
-        self.rank = rank
+    def __init__(self, engine: _core.Engine, meeting: Meeting) -> None:
+        self.rank = meeting.rank
         self._engine = engine
-        self._size = size
+        self._meeting = meeting
+        self._size = size = meeting.size
         self._entries = {0: _Entry(engine.port(_GLOBAL_KEY), list(range(size)), [])}
         # Ids are reused, as programs expect. The engine's keys never are.
         self._free_ids: deque[int] = deque()
@@ -100,11 +102,17 @@ class SetRegistry:
         global_process_set.ranks = list(range(size))
         global_process_set._port = self._entries[0].port
         SetRegistry.active = self
+        self._publish()
 
     def ranks_of(self, process_set: ProcessSet) -> list[int]:
         if process_set.process_set_id not in self._entries:
             raise UnregisteredSetError(_NOT_REGISTERED.format(process_set))
         return self._entries[process_set.process_set_id].ranks
+
+    def object_of(self, set_id: int) -> ProcessSet:
+        if set_id not in self._entries:
+            raise UnregisteredSetError(_NOT_REGISTERED.format(f"Process set {set_id}"))
+        return self._entries[set_id].objects[0]
 
     def add(self, process_set: ProcessSet) -> None:
         ranks = process_set.ranks
@@ -117,6 +125,7 @@ class SetRegistry:
         set_id = self._free_ids.popleft() if self._free_ids else len(self._entries)
         self._entries[set_id] = _Entry(self._engine.port(self._last_key), list(ranks), [])
         self.bind(process_set)
+        self._publish()
 
     def bind(self, process_set: ProcessSet) -> bool:
         """Make the object stand for the registered set with its ranks, if there is one."""
@@ -136,6 +145,7 @@ class SetRegistry:
         self._agree(_core.REMOVE_SET, entry.port.key, entry.ranks)
         self._forget(set_id)
         self._free_ids.append(set_id)
+        self._publish()
         return True
 
     def close(self) -> None:
@@ -143,6 +153,11 @@ class SetRegistry:
             self._forget(set_id)
         global_process_set.ranks, global_process_set._port = [], _CLOSED
         SetRegistry.active = None
+
+    def _publish(self) -> None:
+        """Tell the kernels of compiled graphs, which find a set by its id when they run."""
+        sets = {set_id: (entry.port.key, entry.ranks) for set_id, entry in self._entries.items()}
+        self._engine.publish(self.rank, self._meeting.local_rank, self._meeting.local_size, sets)
 
     def _forget(self, set_id: int) -> None:
         for process_set in self._entries.pop(set_id).objects:
@@ -165,6 +180,17 @@ class SetRegistry:
             global_process_set._port.meet(kind, key, ranks)
         except MismatchError as error:
             raise ValueError(str(error)) from None
+
+
+def id_of(process_set: ProcessSet) -> int:
+    """The id by which a compiled graph refers to a set."""
+    if process_set.process_set_id is None:
+        raise UnregisteredSetError(_NOT_REGISTERED.format(process_set))
+    return process_set.process_set_id
+
+
+def process_set_with_id(set_id: int) -> ProcessSet:
+    return _registry().object_of(set_id) if set_id else global_process_set
 
 
 def _registry() -> SetRegistry:

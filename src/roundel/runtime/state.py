@@ -40,7 +40,7 @@ class Runtime:
             single_copy=settings.single_copy,
             when_kept_waiting=_answer_peers,
         )
-        self.sets = SetRegistry(self.engine, meeting.rank, meeting.size)
+        self.sets = SetRegistry(self.engine, meeting)
         # By set and name of an allreduce: what to call when the main thread is blocked on a rank
         # that waits in that allreduce. It breaks the deadlock by taking part.
         self.responders: dict[tuple[ProcessSet, str], Callable[[], None]] = {}

@@ -2,6 +2,8 @@
 
 from roundel import basics
 from roundel.basics import *
+from roundel.collectives import join, poll, synchronize
+from roundel.objects import allgather_object, broadcast_object
 from roundel.torch.compression import Compression
 from roundel.torch.ops import (
     allgather,
@@ -38,6 +40,7 @@ __all__ = [
     "SyncBatchNorm",
     "allgather",
     "allgather_async",
+    "allgather_object",
     "allreduce",
     "allreduce_",
     "allreduce_async",
@@ -48,6 +51,7 @@ __all__ = [
     "broadcast_",
     "broadcast_async",
     "broadcast_async_",
+    "broadcast_object",
     "broadcast_optimizer_state",
     "broadcast_parameters",
     "grouped_allgather",
@@ -58,8 +62,11 @@ __all__ = [
     "grouped_allreduce_async_",
     "grouped_reducescatter",
     "grouped_reducescatter_async",
+    "join",
+    "poll",
     "reducescatter",
     "reducescatter_async",
     "sparse_allreduce_async",
+    "synchronize",
 ]
 __all__ += basics.__all__

@@ -1,101 +1,66 @@
-"""The gradients of the collectives.
-
-They are Horovod's, and so not always the mathematical adjoint: they assume that every rank's loss
-is one term of an average. Each is a collective, so all members must run backward.
-"""
+"""Records the collectives for autograd."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from roundel._core import (
-    ALLGATHER,
-    ALLREDUCE,
-    ALLTOALL,
-    BROADCAST,
-    GROUPED,
-    KIND_BITS,
-    REDUCESCATTER,
-    WITH_ROWS,
-)
-from roundel.reduce_ops import Average, Sum
+from roundel._core import GROUPED, WITH_ROWS
+from roundel.collectives.gradients import Calculus, Call, check_differentiable
 from roundel.runtime import state
 from roundel.runtime.process_sets import ProcessSet
 
 Run = Callable[..., Any]  # `Adapter.run`
 
 
-class Call(NamedTuple):
-    """The arguments of `Adapter.run`, but for the tensors."""
-
-    process_set: ProcessSet
-    form: int
-    name: str | None
-    detail: Any = None
-    prescale: float = 1.0
-    postscale: float = 1.0
-    wire: str | None = None
-
-    def on(self, run: Run, tensors: Sequence[Tensor]) -> tuple[Sequence[Tensor], Tensor]:
-        """The results, grouped or not, and the rows that came from each member."""
-        grouped = self.form & GROUPED
-        given = tuple(tensors) if grouped else tensors[0]
-        results, rows = run(self.process_set, self.form | WITH_ROWS, given, *self[2:])
-        return results if grouped else (results,), rows
-
-
 def differentiable(run: Run, call: Call, tensors: Any) -> Any:
     """What `run` returns, recorded for autograd."""
-    if call.form & KIND_BITS == REDUCESCATTER and call.detail not in (None, Average, Sum):
-        raise ValueError("reducescatter has a gradient for Average and Sum only. Detach the input.")
+    check_differentiable(call)
     grouped = call.form & GROUPED
     apply: Callable[..., Sequence[Tensor]] = _Collective.apply
-    *outputs, rows = apply(run, call, *(tensors if grouped else (tensors,)))
+    *outputs, rows = apply(_TorchCalculus(run), call, *(tensors if grouped else (tensors,)))
     result = tuple(outputs) if grouped else outputs[0]
     return (result, rows) if call.form & WITH_ROWS else result
 
 
+class _TorchCalculus(Calculus[Tensor]):
+    def __init__(self, run: Run) -> None:
+        self._run = run
+
+    def with_rows(self, call: Call, tensors: Sequence[Tensor]) -> tuple[Sequence[Tensor], Tensor]:
+        """The results, grouped or not, and the rows that came from each member."""
+        grouped = call.form & GROUPED
+        given = tuple(tensors) if grouped else tensors[0]
+        results, rows = self._run(call.process_set, call.form | WITH_ROWS, given, *call[2:])
+        return results if grouped else (results,), rows
+
+    def send(self, call: Call, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+        return self.with_rows(call, tensors)[0]
+
+    def keep_on(self, rank: int, tensor: Tensor) -> Tensor:
+        return torch.where(torch.tensor(state.rank() == rank), tensor, 0)
+
+    def own_rows(self, process_set: ProcessSet, rows: list[int], tensor: Tensor) -> Tensor:
+        return torch.split(tensor, rows)[process_set.ranks.index(state.rank())]
+
+    def pad(self, tensor: Tensor, length: int) -> Tensor:
+        return torch.cat([tensor, tensor.new_zeros(length - len(tensor), *tensor.shape[1:])])
+
+    def scale(self, tensor: Tensor, factor: float, times_size_of: ProcessSet | None) -> Tensor:
+        return tensor * (factor * len(times_size_of.ranks) if times_size_of else factor)
+
+
 class _Collective(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, run: Run, call: Call, *tensors: Tensor) -> tuple[Tensor, ...]:
-        outputs, rows = call.on(run, tensors)
-        ctx.arguments = (run, call, rows.tolist(), [tensor.shape for tensor in tensors])
+    def forward(
+        ctx: Any, calculus: _TorchCalculus, call: Call, *tensors: Tensor
+    ) -> tuple[Tensor, ...]:
+        outputs, rows = calculus.with_rows(call, tensors)
+        ctx.calculus = calculus
+        ctx.arguments = (call, rows.tolist(), len(tensors[0]) if tensors[0].dim() else None)
         return (*outputs, rows)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        run, call, rows, shapes = ctx.arguments
-        return (None, None, *_gradients(run, call, rows, shapes, grads[:-1]))
-
-
-def _gradients(
-    run: Run, call: Call, rows: list[int], shapes: list[torch.Size], grads: Sequence[Tensor]
-) -> Sequence[Tensor]:
-    kind = call.form & KIND_BITS
-    members = call.process_set.ranks
-
-    def send(kind: int, *options: Any) -> Sequence[Tensor]:
-        name = call.name and f"{call.name}.grad"
-        backward = Call(call.process_set, kind | call.form & GROUPED, name, *options)
-        return backward._replace(wire=call.wire).on(run, grads)[0]
-
-    if kind == ALLREDUCE:
-        return send(kind, call.detail, call.prescale, call.postscale)
-    if kind == BROADCAST:
-        (average,) = send(ALLREDUCE, Average)
-        # Not fresh zeros: a second derivative must reach this allreduce on every rank.
-        return [torch.where(torch.tensor(state.rank() == call.detail), average, 0)]
-    if kind == ALLGATHER:
-        me = members.index(state.rank())
-        return [
-            average.narrow(0, sum(rows[i * len(members) :][:me]), shapes[i][0])
-            for i, average in enumerate(send(ALLREDUCE, Average))
-        ]
-    if kind == ALLTOALL:
-        (returned,) = send(kind, rows)
-        unsent = shapes[0][0] - len(returned)
-        return [torch.cat([returned, returned.new_zeros(unsent, *shapes[0][1:])])]
-    scale = call.prescale * call.postscale * (len(members) if call.detail == Sum else 1)
-    return [gathered * scale for gathered in send(ALLGATHER)]
+        return (None, None, *ctx.calculus.input_gradients(*ctx.arguments, grads[:-1]))

@@ -13,9 +13,10 @@ from roundel.collectives import barrier as barrier
 from roundel.collectives import join as join
 from roundel.collectives import poll as poll
 from roundel.collectives import synchronize as synchronize
+from roundel.collectives.gradients import Call
 from roundel.reduce_ops import Average, Sum
 from roundel.runtime.process_sets import ProcessSet, global_process_set
-from roundel.torch.gradients import Call, differentiable
+from roundel.torch.gradients import differentiable
 
 
 def _name_of(dtype: torch.dtype) -> str:

@@ -41,25 +41,6 @@ def checked_names(
     return names
 
 
-def checked_passes(passes: int) -> int:
-    if passes <= 0:
-        raise ValueError(f"backward_passes_per_step must be positive, not {passes}.")
-    return passes
-
-
-def check_groups(groups: Groups) -> None:
-    if groups is None or (isinstance(groups, int) and groups > 0):
-        return
-    if not isinstance(groups, list | tuple) or not all(
-        isinstance(group, list | tuple) and all(isinstance(member, Tensor) for member in group)
-        for group in groups
-    ):
-        raise ValueError("groups must be a positive integer or a list of lists of parameters.")
-    members = [member for group in groups for member in group]
-    if len(set(members)) < len(members):
-        raise ValueError("groups lists a parameter twice. Put each in at most one group.")
-
-
 def group_positions(parameters: Sequence[Tensor], groups: Groups) -> list[list[int]]:
     """The groups as positions in `parameters`, leaving out frozen and foreign parameters."""
     if groups is None:

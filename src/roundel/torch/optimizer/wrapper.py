@@ -11,11 +11,12 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from roundel.exchange import check_groups, check_predivide_factor, checked_passes, chosen_groups
 from roundel.reduce_ops import Adasum, Average
 from roundel.runtime.process_sets import ProcessSet, global_process_set
 from roundel.torch.compression import Compression
 from roundel.torch.optimizer.adasum import adasum_step, fill_missing_gradients
-from roundel.torch.optimizer.arguments import Groups, check_groups, checked_names, checked_passes
+from roundel.torch.optimizer.arguments import Groups, checked_names
 from roundel.torch.optimizer.cohort import Method, Policy
 from roundel.torch.optimizer.hub import Hub, Place, hub_of
 from roundel.torch.optimizer.reducer import Reducer
@@ -226,16 +227,11 @@ def DistributedOptimizer(
         sparse_as_dense: Reduce sparse gradients as dense tensors. `p.grad` stays sparse.
         process_set: The ranks to reduce over. On the others the optimizer is local.
     """
-    if gradient_predivide_factor != 1.0 and op != Average:
-        raise ValueError("gradient_predivide_factor works only with op=Average.")
-    if not gradient_predivide_factor > 0:
-        raise ValueError(f"gradient_predivide_factor is {gradient_predivide_factor}, not positive.")
+    check_predivide_factor(gradient_predivide_factor, op)
     if op == Adasum and process_set is not global_process_set:
         raise NotImplementedError("op=Adasum works only in the global process set.")
-    if num_groups:
-        warnings.warn("num_groups is deprecated; use groups.", DeprecationWarning, stacklevel=2)
-        groups = num_groups if groups is None else groups
-    check_groups(groups)
+    groups = chosen_groups(groups, num_groups)
+    check_groups(groups, lambda member: isinstance(member, Tensor))
     names = checked_names(named_parameters, optimizer.param_groups)
     factor = gradient_predivide_factor
     method = Method(process_set, op, compression, 1 / factor, factor, sparse_as_dense)

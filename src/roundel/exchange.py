@@ -1,0 +1,216 @@
+"""Reduces a list of gradients, for the frameworks that hand all of them over at once."""
+
+import enum
+import warnings
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, Generic, TypeVar
+
+from roundel.compression import NoneCompressor
+from roundel.grouping import plan_buckets, split_list
+from roundel.reduce_ops import Average
+from roundel.runtime import state
+from roundel.runtime.process_sets import ProcessSet, global_process_set
+
+T = TypeVar("T")
+Groups = int | Sequence[Sequence[Any]] | None
+
+
+@dataclass
+class Options:
+    """The arguments that all gradient wrappers share."""
+
+    compression: Any = NoneCompressor
+    op: int = Average
+    gradient_predivide_factor: float = 1.0
+    groups: Groups = None
+    process_set: ProcessSet = global_process_set
+    sparse_as_dense: bool = False
+    scale_local_gradients: bool = True
+
+    def __post_init__(self) -> None:
+        check_predivide_factor(self.gradient_predivide_factor, self.op)
+
+
+def check_predivide_factor(factor: float, op: int) -> None:
+    if factor != 1 and op != Average:
+        raise ValueError("gradient_predivide_factor works only with op=Average.")
+    if not factor > 0:
+        raise ValueError(f"gradient_predivide_factor is {factor}, not positive.")
+
+
+def checked_passes(passes: int) -> int:
+    if passes <= 0:
+        raise ValueError(f"backward_passes_per_step must be positive, not {passes}.")
+    return passes
+
+
+def chosen_groups(groups: Groups, num_groups: int) -> Groups:
+    """Called by a public function, whose caller gets the warning."""
+    if num_groups:
+        warnings.warn("num_groups is deprecated; use groups.", DeprecationWarning, stacklevel=3)
+    return num_groups if groups is None and num_groups else groups
+
+
+def check_groups(
+    groups: Groups, is_member: Callable[[object], bool], identity: Callable[[object], int] = id
+) -> None:
+    if groups is None or (isinstance(groups, int) and groups > 0):
+        return
+    if not isinstance(groups, list | tuple) or not all(
+        isinstance(group, list | tuple) and all(map(is_member, group)) for group in groups
+    ):
+        raise ValueError("groups must be a positive integer or a list of lists of parameters.")
+    members = [identity(member) for group in groups for member in group]
+    if len(set(members)) < len(members):
+        raise ValueError("groups lists a parameter twice. Put each in at most one group.")
+
+
+class Reduced(enum.Enum):
+    """Whether a gradient has been through another wrapper, such as a distributed tape."""
+
+    NO = enum.auto()
+    # Its variable's gradient has, and this is another tensor: probably that one, clipped or
+    # unscaled. It is averaged, which leaves equal values alone and makes unequal ones equal.
+    PROBABLY = enum.auto()
+    YES = enum.auto()
+
+
+class Exchange(ABC, Generic[T]):
+    """One wrapper's way of reducing. A framework supplies the abstract steps."""
+
+    # Whether a bucket can travel while later gradients are still being computed.
+    overlaps: ClassVar[bool] = False
+
+    def __init__(self, options: Options) -> None:
+        self.options = options
+        self._local: dict[int, object] = {}  # Holding the variables keeps their ids taken.
+        self._local_layers: list[Any] = []
+        check_groups(options.groups, self.is_variable, self.identity)
+
+    @abstractmethod
+    def allreduce(
+        self, tensors: Sequence[T], name: str, op: int, prescale: float, postscale: float
+    ) -> Sequence[T]:
+        """One grouped allreduce, with the options' compression and process set."""
+
+    @abstractmethod
+    def nothing(self) -> T:
+        """A tensor of shape (0,)."""
+
+    @abstractmethod
+    def is_variable(self, candidate: object) -> bool: ...
+
+    def identity(self, variable: object) -> int:
+        return id(variable)
+
+    def size_in_bytes(self, variable: Any) -> int:
+        """Asked only if the framework `overlaps`."""
+        raise NotImplementedError
+
+    def divide_by_size(self, gradient: Any) -> Any:
+        return gradient / len(self.options.process_set.ranks)
+
+    def is_sparse(self, gradient: object) -> bool:
+        return False
+
+    def densify(self, gradient: Any) -> T:
+        raise NotImplementedError
+
+    def allreduce_sparse(self, gradient: Any, name: str, op: int) -> Any:
+        raise NotImplementedError
+
+    def history(self, gradients: Sequence[Any], variables: Sequence[Any]) -> list[Reduced]:
+        """For an optimizer to ask once in each step, with the gradients as it was given them."""
+        return [Reduced.NO] * len(gradients)
+
+    def register_local(self, variable: object) -> None:
+        """Keep a variable's gradient on this rank."""
+        if not self.is_variable(variable):
+            raise ValueError(f"Only a variable can be local, not {variable!r}.")
+        self._local[self.identity(variable)] = variable
+
+    def register_local_layers(self, layers: Any) -> None:
+        """The same for the weights of a Keras layer or of several, whenever they are built."""
+        if layers is None:
+            return
+        several = isinstance(layers, Iterable) and not hasattr(layers, "trainable_weights")
+        listed = list(layers) if several else [layers]
+        if not all(hasattr(layer, "trainable_weights") for layer in listed):
+            raise ValueError(f"local_layers must be a layer or a list of layers, not {layers!r}.")
+        self._local_layers += listed
+
+    def local_identities(self) -> set[int]:
+        weights = [weight for layer in self._local_layers for weight in layer.weights]
+        return {*self._local, *map(self.identity, weights)}
+
+    @property
+    def is_idle(self) -> bool:
+        """Whether this rank has nobody to exchange with."""
+        members = self.options.process_set
+        return members.size() == 1 or (members.size() is not None and not members.included())
+
+    def reduce(
+        self,
+        gradients: Sequence[Any],
+        variables: Sequence[Any],
+        name: str,
+        history: Sequence[Reduced] | None = None,
+    ) -> list[Any]:
+        """The reduced gradients. They pair by position, and None must be None on all ranks."""
+        results = list(gradients)
+        if self.is_idle:
+            return results
+        local = self.local_identities()
+        history = history or [Reduced.NO] * len(results)
+        shared: dict[Reduced, list[int]] = {Reduced.NO: [], Reduced.PROBABLY: []}
+        for position, (variable, reduced) in enumerate(zip(variables, history, strict=True)):
+            gradient = results[position]
+            if self.identity(variable) not in local:
+                shared.get(reduced, []).append(position)
+            elif self.options.scale_local_gradients and reduced is Reduced.NO:
+                results[position] = None if gradient is None else self.divide_by_size(gradient)
+        self._reduce_in_place(results, variables, shared[Reduced.NO], name, self.options.op)
+        self._reduce_in_place(
+            results, variables, shared[Reduced.PROBABLY], f"{name}_again", Average
+        )
+        return results
+
+    def _reduce_in_place(
+        self, results: list[Any], variables: Sequence[Any], positions: list[int], name: str, op: int
+    ) -> None:
+        if self.options.sparse_as_dense:
+            for position in positions:
+                if self.is_sparse(results[position]):
+                    results[position] = self.densify(results[position])
+        sparse = [position for position in positions if self.is_sparse(results[position])]
+        dense = {position for position in positions if results[position] is not None} - {*sparse}
+        factor = self.options.gradient_predivide_factor
+        for number, bucket in enumerate(self._buckets([variables[p] for p in positions])):
+            members = [positions[index] for index in bucket]
+            # A gap keeps its place, so ranks that differ in their gaps get an error: they neither
+            # hang nor combine the gradients of different variables.
+            tensors = [results[p] if p in dense else self.nothing() for p in members]
+            reduced = self.allreduce(tensors, f"{name}_{number}", op, 1 / factor, factor)
+            for position, gradient in zip(members, reduced, strict=True):
+                if position in dense:
+                    results[position] = gradient
+        for number, position in enumerate(sparse):
+            results[position] = self.allreduce_sparse(
+                results[position], f"{name}_sparse_{number}", op
+            )
+
+    def _buckets(self, variables: Sequence[Any]) -> list[list[int]]:
+        groups, indices = self.options.groups, range(len(variables))
+        if not self.overlaps:
+            return [list(indices)] if variables else []
+        fixed: Sequence[Sequence[int]] = ()
+        if isinstance(groups, int):
+            fixed = split_list(indices, groups)
+        elif groups is not None:
+            index_of = {self.identity(variable): i for i, variable in enumerate(variables)}
+            members = [[index_of.get(self.identity(each)) for each in group] for group in groups]
+            fixed = [[index for index in group if index is not None] for group in members]
+        sizes = [self.size_in_bytes(variable) for variable in variables]
+        return plan_buckets(sizes, state.current().settings.bucket_bytes, fixed)

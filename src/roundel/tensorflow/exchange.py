@@ -1,0 +1,109 @@
+"""How lists of TensorFlow's gradients are reduced."""
+
+import copy
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from roundel.exchange import Exchange, Options, Reduced
+from roundel.tensorflow import ops
+from roundel.tensorflow.variables import size_in_bytes
+
+# By a variable's identity, the gradient that was last reduced for it ahead of an optimizer.
+_reduced_early: dict[int, weakref.ref[Any]] = {}
+
+
+def _anchor(variable: object) -> object:
+    """What a variable shares with Keras' wrappers around it."""
+    return getattr(variable, "handle", variable)
+
+
+class TensorFlowExchange(Exchange[tf.Tensor]):
+    overlaps = True
+
+    def __init__(self, options: Options, device_dense: str = "", device_sparse: str = "") -> None:
+        super().__init__(options)
+        self._device_dense = device_dense
+        self._device_sparse = device_sparse
+        self._ignore_name_scope = False
+
+    def with_generic_names(self, generic: bool = True) -> "TensorFlowExchange":
+        """The same exchange for graphs whose scopes differ between the ranks."""
+        twin = copy.copy(self)
+        twin._ignore_name_scope = generic
+        return twin
+
+    def remember(self, gradients: Sequence[Any], variables: Sequence[Any]) -> None:
+        """Tell the optimizer that gets these gradients that they have been reduced."""
+        for gradient, variable in zip(gradients, variables, strict=True):
+            if gradient is None or not self.is_variable(variable):
+                continue
+            identity = self.identity(variable)
+            if identity not in _reduced_early:
+                weakref.finalize(_anchor(variable), _reduced_early.pop, identity, None)
+            _reduced_early[identity] = weakref.ref(gradient)
+
+    def history(self, gradients: Sequence[Any], variables: Sequence[Any]) -> list[Reduced]:
+        return [_past_of(g, self.identity(v)) for g, v in zip(gradients, variables, strict=True)]
+
+    def allreduce(
+        self, tensors: Sequence[tf.Tensor], name: str, op: int, prescale: float, postscale: float
+    ) -> Sequence[tf.Tensor]:
+        return ops.grouped_allreduce(
+            tensors,
+            device_dense=self._device_dense,
+            compression=self.options.compression,
+            op=op,
+            prescale_factor=prescale,
+            postscale_factor=postscale,
+            process_set=self.options.process_set,
+            ignore_name_scope=self._ignore_name_scope,
+            name=name,
+        )
+
+    def allreduce_sparse(self, gradient: tf.IndexedSlices, name: str, op: int) -> tf.IndexedSlices:
+        return ops.allreduce(
+            gradient,
+            device_sparse=self._device_sparse,
+            op=op,
+            name=name,
+            process_set=self.options.process_set,
+            ignore_name_scope=self._ignore_name_scope,
+        )
+
+    def nothing(self) -> tf.Tensor:
+        return tf.zeros([0])
+
+    def is_variable(self, candidate: object) -> bool:
+        return isinstance(candidate, tf.Variable) or hasattr(candidate, "assign_add")
+
+    def identity(self, variable: object) -> int:
+        return id(_anchor(variable))
+
+    def size_in_bytes(self, variable: Any) -> int:
+        return size_in_bytes(variable)
+
+    def divide_by_size(self, gradient: Any) -> Any:
+        return ops.divide_by_size(gradient, self.options.process_set)
+
+    def is_sparse(self, gradient: object) -> bool:
+        return isinstance(gradient, tf.IndexedSlices)
+
+    def densify(self, gradient: tf.IndexedSlices) -> tf.Tensor:
+        return tf.convert_to_tensor(gradient)
+
+
+def _applied() -> None:
+    """Stands in for a gradient that its optimizer has taken."""
+
+
+def _past_of(gradient: object, identity: int) -> Reduced:
+    reduced = _reduced_early.get(identity)
+    if reduced is None or reduced() is _applied:
+        return Reduced.NO
+    if gradient is None or reduced() is not gradient:
+        return Reduced.PROBABLY
+    _reduced_early[identity] = weakref.ref(_applied)
+    return Reduced.YES
