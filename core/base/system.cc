@@ -5,6 +5,7 @@
 #include <linux/futex.h>
 #include <poll.h>
 #include <pthread.h>
+#include <sched.h>
 #include <sys/eventfd.h>
 #include <sys/mman.h>
 #include <sys/prctl.h>
@@ -144,6 +145,27 @@ void prefer_short_turns() {
   attributes.nice = getpriority(PRIO_PROCESS, 0);
   attributes.slice_ns = 300'000;
   syscall(SYS_sched_setattr, 0, &attributes, 0);
+}
+
+int current_core() { return sched_getcpu(); }
+
+std::vector<int> allowed_cores() {
+  cpu_set_t allowed;
+  std::vector<int> cores;
+  if (sched_getaffinity(0, sizeof allowed, &allowed) != 0) return cores;
+  for (int core = 0; core < CPU_SETSIZE; ++core) {
+    if (CPU_ISSET(core, &allowed)) cores.push_back(core);
+  }
+  return cores;
+}
+
+void move_to_core(int core) {
+  cpu_set_t allowed;
+  cpu_set_t only;
+  CPU_ZERO(&only);
+  CPU_SET(core, &only);
+  if (sched_getaffinity(0, sizeof allowed, &allowed) != 0) return;
+  if (sched_setaffinity(0, sizeof only, &only) == 0) sched_setaffinity(0, sizeof allowed, &allowed);
 }
 
 bool is_on_this_threads_stack(const void* address) {

@@ -59,6 +59,12 @@ std::thread start_thread(const char* name, std::function<void()> body);
 // Asks that the calling thread, once woken, run ahead of threads that are busy computing.
 void prefer_short_turns();
 
+int current_core();
+// Those on which the calling thread may run, in order. None if the system does not say.
+std::vector<int> allowed_cores();
+// Moves the calling thread there, and leaves it as free to move on as it was.
+void move_to_core(int core);
+
 bool is_on_this_threads_stack(const void* address);
 
 // A symbol of a library that the process has loaded, or of one that it depends on; else null.

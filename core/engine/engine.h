@@ -7,6 +7,7 @@
 #include <thread>
 
 #include "backends/shm/shm_backend.h"
+#include "backends/shm/spacing.h"
 #include "base/pool.h"
 #include "engine/board.h"
 #include "engine/stall.h"
@@ -101,6 +102,7 @@ class Engine {
   std::mutex mutex_;
   Matcher matcher_;
   Board board_;
+  shm::Spacing spacing_{peers_, config_.crowded};
   std::string encoded_;
   std::thread::id executor_;
   std::optional<Error> ended_;  // Once set, every operation fails with it.

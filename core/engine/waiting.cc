@@ -32,6 +32,7 @@ class Engine::Attendance {
                   "Set a flag in the handler, and act on it in the training loop.");
     }
     ++engine.callers_;
+    engine.spacing_.show();
     engine.peers_.show_interest(engine.interest());
   }
   ~Attendance() {
@@ -87,7 +88,10 @@ bool Engine::attend(Lock& lock, Operation& operation, const Interrupt& interrupt
       lock.unlock();
       const bool seen = spin_until(config_.crowded, changed);
       lock.lock();
-      if (seen) continue;
+      if (seen) {
+        spacing_.step_aside();
+        continue;
+      }
     }
     if (overdue()) break;
     const uint32_t ticket = peers_.ticket(Bell::Callers);

@@ -71,7 +71,7 @@ TEST(threads_mix_collectives_on_overlapping_sets) {
     config.crowded = size > 2;
     config.fusion_threshold = size == 4 ? 0 : 1 << 20;
     config.cache_capacity = size == 3 ? 2 : 1024;
-    config.single_copy = size % 2 == 0 ? shm::SingleCopy::Auto : shm::SingleCopy::Off;
+    config.single_copy = static_cast<shm::SingleCopy>(size % 3);
     std::vector<Dims> sets{Dims(size), {size - 1}};
     std::iota(sets[0].begin(), sets[0].end(), 0);
     if (size > 2) sets.insert(sets.end(), {{0, 1}, Dims(sets[0].begin() + 1, sets[0].end())});

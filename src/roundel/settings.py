@@ -213,7 +213,7 @@ class Settings:
         flags=("--single-copy",),
         keys=("library_options.single_copy",),
         meaning="Whether large transfers read a peer's memory directly, with process_vm_readv. "
-        "Where the system forbids that, on is an error.",
+        "auto does so where it measures faster. Where the system forbids it, on is an error.",
     )
     wait_in_backward: bool = _row(
         True,

@@ -17,6 +17,7 @@ class DirectReads {
 
   // Whether this rank can read all the other members, whose engines must have started.
   bool reaches(const Group& group);
+  bool is_forced() const { return setting_ == SingleCopy::On; }
   void read(int rank, uintptr_t from, std::byte* to, size_t bytes) const;
 
  private:

@@ -35,6 +35,8 @@ struct Seat {
   std::atomic<uint32_t> sleeps_for;  // One more than the rank whose signal it sleeps for, or 0.
   std::array<std::atomic<uint32_t>, 3> bells;
 
+  alignas(kApart) std::atomic<uint32_t> core;  // One more than the core it last waited on, or 0.
+
   alignas(kApart) std::atomic<uint64_t> read_up_to;  // Log positions.
   std::atomic<uint64_t> done_up_to;
   std::atomic<uint32_t> pulse;

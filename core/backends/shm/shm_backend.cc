@@ -1,16 +1,17 @@
 #include "backends/shm/shm_backend.h"
 
 #include <algorithm>
+#include <bit>
+
+#include "base/spin.h"
 
 namespace roundel::shm {
 namespace {
 
 // Small enough that a round stays in the second-level cache.
 constexpr size_t kChunkBytes = size_t{64} << 10;
-// One copy by the kernel beats two through the staging area between these sizes. Beyond them,
-// pinning the pages costs more than the second copy.
+// Below this, a system call costs more than a second copy.
 constexpr size_t kLeastDirectBytes = size_t{16} << 10;
-constexpr size_t kMostDirectBytes = size_t{16} << 20;
 // A multiple of every element size.
 constexpr size_t kLine = 64;
 
@@ -145,6 +146,34 @@ void ShmBackend::reduce_scatter(const Group& group, const Reduction& reduction, 
   lockstep_.end(group);
 }
 
+// Has the members read each other's inputs directly, or else calls `stage`. Any member that cannot
+// read directly prevents it, and so does the first if it has found staging to be faster.
+void ShmBackend::move(Pattern pattern, const Group& group, const Stream& in, const Stream& out,
+                      std::span<const Pull> pulls, size_t longest, auto stage) {
+  lockstep_.begin();
+  if (longest < kLeastDirectBytes) {
+    stage();
+    return lockstep_.end(group);
+  }
+  const auto plain = [](const Stream& stream) {
+    return stream.size() == 0 || stream.direct(0, stream.size()) != nullptr;
+  };
+  const bool able = plain(in) && plain(out) && direct_.reaches(group);
+  // Where ranks share cores, the many steps of staging always cost more.
+  const bool chooses = able && group.me == 0 && !crowded_ && !direct_.is_forced();
+  PathChoice& choice = choices_[static_cast<size_t>(pattern)][std::bit_width(longest)];
+  const bool direct = agree_to_pull(group, in, able && (!chooses || choice.prefers_direct()));
+  const auto start = Clock::now();
+  if (direct) {
+    pull(group, in, out, pulls);
+  } else {
+    stage();
+    lockstep_.step(group);  // So that the time covers the slowest member, as that of `pull` does.
+  }
+  const std::chrono::duration<double> taken = Clock::now() - start;
+  if (chooses) choice.record(direct, taken.count() / static_cast<double>(longest));
+}
+
 void ShmBackend::allgather(const Group& group, const Stream& in, const Stream& out,
                            const Bounds& bounds) {
   SmallVector<Pull, 4> pulls(group.size());
@@ -152,21 +181,22 @@ void ShmBackend::allgather(const Group& group, const Stream& in, const Stream& o
     pulls[member] = {{0, bounds[member + 1] - bounds[member]}, bounds[member]};
   }
   const size_t longest = longest_share(bounds);
-  lockstep_.begin();
-  if (pull_directly(group, in, out, pulls, longest)) return;
-
-  const Slots slots = slots_for(group, 1);
-  for (size_t round = 0; round < slots.rounds(longest); ++round) {
-    const Range mine = slots.chunk(pulls[group.me].from, round);
-    in.read(mine.offset, mine.bytes, slots.at(group.me, round, 0));
-    lockstep_.step(group);
-    for (int member = 0; member < group.size(); ++member) {
-      if (member == group.me && &in == &out) continue;
-      const Range chunk = slots.chunk(bounds, member, round);
-      out.fill(chunk.offset, chunk.bytes, slots.at(member, round, 0));
+  const Pattern pattern = longest == bounds.back() ? Pattern::OneToAll : Pattern::AllToAll;
+  move(pattern, group, in, out, pulls, longest, [&] {
+    const Slots slots = slots_for(group, 1);
+    for (size_t round = 0; round < slots.rounds(longest); ++round) {
+      const Range mine = slots.chunk(pulls[group.me].from, round);
+      in.read(mine.offset, mine.bytes, slots.at(group.me, round, 0));
+      lockstep_.step(group, [&] {
+        if (&in != &out) out.copy(bounds[group.me] + mine.offset, in, mine.offset, mine.bytes);
+      });
+      for (int member = 0; member < group.size(); ++member) {
+        if (member == group.me) continue;
+        const Range chunk = slots.chunk(bounds, member, round);
+        out.fill(chunk.offset, chunk.bytes, slots.at(member, round, 0));
+      }
     }
-  }
-  lockstep_.end(group);
+  });
 }
 
 void ShmBackend::alltoall(const Group& group, const Stream& in, const Stream& out,
@@ -180,38 +210,33 @@ void ShmBackend::alltoall(const Group& group, const Stream& in, const Stream& ou
     received += pulls.back().from.bytes;
     longest = std::max(longest, longest_share(sent));
   }
-  lockstep_.begin();
-  if (pull_directly(group, in, out, pulls, longest)) return;
-
-  const Slots slots = slots_for(group, group.size());
-  out.copy(pulls[me].to, in, pulls[me].from.offset, pulls[me].from.bytes);
-  for (size_t round = 0; round < slots.rounds(longest); ++round) {
-    stage_shares(slots, round, in, sends[me]);
-    lockstep_.step(group);
-    for (int member = 0; member < group.size(); ++member) {
-      const Range chunk = slots.chunk({pulls[member].to, pulls[member].from.bytes}, round);
-      if (member != me) out.fill(chunk.offset, chunk.bytes, slots.at(member, round, me));
+  move(Pattern::EachToEach, group, in, out, pulls, longest, [&] {
+    const Slots slots = slots_for(group, group.size());
+    for (size_t round = 0; round < slots.rounds(longest); ++round) {
+      stage_shares(slots, round, in, sends[me]);
+      lockstep_.step(group, [&] {
+        const Range own = slots.chunk({0, pulls[me].from.bytes}, round);
+        out.copy(pulls[me].to + own.offset, in, pulls[me].from.offset + own.offset, own.bytes);
+      });
+      for (int member = 0; member < group.size(); ++member) {
+        const Range chunk = slots.chunk({pulls[member].to, pulls[member].from.bytes}, round);
+        if (member != me) out.fill(chunk.offset, chunk.bytes, slots.at(member, round, me));
+      }
     }
-  }
-  lockstep_.end(group);
+  });
 }
 
-// Does the whole transfer and returns true, or finds that some member cannot and returns false.
 // Every member gets the same answer.
-bool ShmBackend::pull_directly(const Group& group, const Stream& in, const Stream& out,
-                               std::span<const Pull> pulls, size_t longest) {
-  // Where ranks share cores, the many steps of staging cost more still.
-  if (longest < kLeastDirectBytes || (longest > kMostDirectBytes && !crowded_)) return false;
-  const auto plain = [](const Stream& stream) {
-    return stream.size() == 0 || stream.direct(0, stream.size()) != nullptr;
-  };
+bool ShmBackend::agree_to_pull(const Group& group, const Stream& in, bool able) {
   Seat& mine = peers_.mine();
-  mine.window_open = plain(in) && plain(out) && direct_.reaches(group);
+  mine.window_open = able;
   mine.window = reinterpret_cast<uintptr_t>(in.direct(0, in.size()));
   lockstep_.step(group);
-  if (!std::ranges::all_of(group.ranks, [&](int rank) { return peers_.seat(rank).window_open; })) {
-    return false;
-  }
+  return std::ranges::all_of(group.ranks, [&](int rank) { return peers_.seat(rank).window_open; });
+}
+
+void ShmBackend::pull(const Group& group, const Stream& in, const Stream& out,
+                      std::span<const Pull> pulls) {
   // Each starts with its neighbour, so that they do not all read one process at once.
   for (int turn = 1; turn < group.size(); ++turn) {
     const int member = (group.me + turn) % group.size();
@@ -225,7 +250,6 @@ bool ShmBackend::pull_directly(const Group& group, const Stream& in, const Strea
     const Pull& own = pulls[group.me];
     if (&in != &out) out.copy(own.to, in, own.from.offset, own.from.bytes);
   });
-  return true;
 }
 
 }  // namespace roundel::shm

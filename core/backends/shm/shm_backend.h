@@ -5,6 +5,7 @@
 #include "backends/backend.h"
 #include "backends/shm/direct_reads.h"
 #include "backends/shm/lockstep.h"
+#include "backends/shm/path_choice.h"
 
 namespace roundel::shm {
 
@@ -34,6 +35,7 @@ class ShmBackend final : public Backend {
     Range from;
     size_t to;
   };
+  enum class Pattern : uint8_t { OneToAll, AllToAll, EachToEach };
   class Slots;
 
   Slots slots_for(const Group& group, int count) const;
@@ -41,14 +43,17 @@ class ShmBackend final : public Backend {
   void reduce_share(const Slots& slots, size_t round, const Reduction& reduction,
                     std::span<const int> joined, const Stream& in, Range from, const Stream& out,
                     size_t to, bool answer);
-  bool pull_directly(const Group& group, const Stream& in, const Stream& out,
-                     std::span<const Pull> pulls, size_t longest);
+  void move(Pattern pattern, const Group& group, const Stream& in, const Stream& out,
+            std::span<const Pull> pulls, size_t longest, auto stage);
+  bool agree_to_pull(const Group& group, const Stream& in, bool able);
+  void pull(const Group& group, const Stream& in, const Stream& out, std::span<const Pull> pulls);
 
   const Peers& peers_;
   const Kernels& kernels_;
   Lockstep& lockstep_;
   DirectReads& direct_;
   bool crowded_;
+  std::array<std::array<PathChoice, 65>, 3> choices_;  // By pattern, and by the size's bit width.
   std::vector<const std::byte*> sources_;
   std::vector<std::byte*> outputs_;
 };
