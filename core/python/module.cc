@@ -10,6 +10,7 @@
 #include "collectives/arguments.h"
 #include "graph/gateway.h"
 #include "graph/tensorflow.h"
+#include "graph/xla.h"
 #include "python/session.h"
 
 namespace roundel::python {
@@ -27,6 +28,14 @@ struct Port {
   std::shared_ptr<Session> session;
   uint32_t set;
 };
+
+// A framework may return from a call before the collectives in it have been submitted. It sets
+// this to a function that waits for them, so that what the program does next stays behind them.
+nb::handle catch_up;
+
+void let_frameworks_catch_up() {
+  if (catch_up.is_valid()) catch_up();
+}
 
 void translate(const std::exception_ptr& thrown, void*) {
   try {
@@ -55,6 +64,7 @@ ReduceOp op_of(nb::handle op) {
 nb::object submit(const Port& port, const Frontend& frontend, unsigned form, nb::handle tensors,
                   std::optional<std::string_view> name, nb::handle detail, double prescale,
                   double postscale, std::optional<std::string_view> wire) {
+  let_frameworks_catch_up();
   Handle handle;
   Request& request = handle.operation->request;
   request.set = port.set;
@@ -78,6 +88,7 @@ nb::object submit(const Port& port, const Frontend& frontend, unsigned form, nb:
 }
 
 nb::object meet(const Port& port, uint8_t kind, uint32_t subject, Dims ranks) {
+  let_frameworks_catch_up();
   Handle handle;
   Request& request = handle.operation->request;
   request.set = port.set;
@@ -127,6 +138,18 @@ void publish(const EngineObject& self, int rank, int local_rank, int local_size,
   graph::publish(std::make_shared<graph::Generation>(std::move(generation)));
 }
 
+void shut_down(const EngineObject& self) {
+  std::exception_ptr interruption;
+  try {
+    if (self.session->shared_engine()) let_frameworks_catch_up();  // A forked child has none.
+  } catch (...) {
+    interruption = std::current_exception();
+  }
+  graph::publish(nullptr);
+  self.session->shut_down();
+  if (interruption) std::rethrow_exception(interruption);
+}
+
 void define_forms(nb::module_& module) {
   constexpr std::array kNames{"ALLREDUCE", "BROADCAST", "ALLGATHER", "ALLTOALL",  "REDUCESCATTER",
                               "BARRIER",   "JOIN",      "ADD_SET",   "REMOVE_SET"};
@@ -151,6 +174,10 @@ void define(nb::module_& module) {
   });
 
   module.def("register_tensorflow_ops", graph::register_tensorflow_ops, "library"_a);
+  module.attr("XLA_TARGET") = graph::kXlaTarget;
+  module.def("xla_handler", [] { return nb::capsule(graph::xla_handler()); });
+  module.def("register_xla_handler", graph::register_xla_handler, "library"_a);
+  module.def("call_before_submitting", [](nb::object wait) { catch_up = wait.release(); });
 
   const PyType_Slot as_bytes[] = {{Py_bf_getbuffer, reinterpret_cast<void*>(export_bytes)}, {}};
   nb::class_<Output>(module, "Output", nb::type_slots(as_bytes))
@@ -179,11 +206,7 @@ void define(nb::module_& module) {
       .def("synchronize",
            [](EngineObject& self, int64_t number) { return self.session->synchronize(number); })
       .def("publish", publish, "rank"_a, "local_rank"_a, "local_size"_a, "sets"_a)
-      .def("shut_down",
-           [](EngineObject& self) {
-             graph::publish(nullptr);
-             self.session->shut_down();
-           })
+      .def("shut_down", shut_down)
       .def("after_fork_in_child", [](EngineObject& self) {
         graph::after_fork_in_child();
         self.session->after_fork_in_child();

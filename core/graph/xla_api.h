@@ -1,0 +1,131 @@
+// The part of XLA's foreign function interface that the handler uses, as laid out in version 0.1.
+// Later versions only append fields, and XLA allocates all of these but the `...Arguments`.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <string_view>
+
+namespace roundel::graph::ffi {
+
+struct Failure;
+struct Frame;
+
+using Handler = Failure*(Frame*);
+
+enum Code : int { kUnknown = 2, kInvalidArgument = 3, kFailedPrecondition = 9 };
+enum Type : int { kInt64 = 5, kFloat64 = 12 };
+enum AttributeKind : int { kScalar = 3, kText = 4 };
+enum ExtensionKind : int { kMetadata = 1 };
+
+struct Extension {
+  size_t struct_size;
+  ExtensionKind kind;
+  Extension* next;
+};
+
+// How most structures begin.
+struct Header {
+  size_t struct_size;
+  Extension* extension = nullptr;
+};
+
+struct Version {
+  Header header;
+  int major;
+  int minor;
+};
+
+struct Metadata {
+  size_t struct_size;
+  Version version;
+  uint32_t traits;
+};
+
+struct MetadataExtension {
+  Extension base;
+  Metadata* metadata;
+};
+
+struct Text {
+  const char* data;
+  size_t size;
+
+  std::string_view view() const { return {data, size}; }
+};
+
+struct Scalar {
+  Type type;
+  const void* value;
+};
+
+struct Buffer {
+  Header header;
+  Type type;
+  std::byte* data;
+  int64_t rank;
+  const int64_t* extents;
+};
+
+struct BufferList {
+  Header header;
+  int64_t size;
+  const int* kinds;
+  const Buffer* const* items;
+};
+
+struct AttributeList {
+  Header header;
+  int64_t size;
+  const AttributeKind* kinds;
+  const Text* const* names;
+  const void* const* values;
+};
+
+struct CreateArguments {
+  Header header{sizeof(CreateArguments)};
+  const char* message = nullptr;
+  Code code = kUnknown;
+};
+
+struct MessageArguments {
+  Header header{sizeof(MessageArguments)};
+  Failure* failure = nullptr;
+  const char* message = nullptr;
+};
+
+struct DestroyArguments {
+  Header header{sizeof(DestroyArguments)};
+  Failure* failure = nullptr;
+};
+
+struct RegisterArguments {
+  Header header{sizeof(RegisterArguments)};
+  Text name{};
+  Text platform{};
+  Handler* earlier_stages[3] = {};
+  Handler* execute = nullptr;
+  uint32_t traits = 0;
+};
+
+struct Api {
+  Header header;
+  Version version;
+  const void* internal;
+  Failure* (*create_failure)(CreateArguments*);
+  void (*get_message)(MessageArguments*);
+  void (*destroy_failure)(DestroyArguments*);
+  Failure* (*register_handler)(RegisterArguments*);
+};
+
+struct Frame {
+  Header header;
+  const Api* api;
+  void* context;
+  int stage;
+  BufferList operands;
+  BufferList results;
+  AttributeList attributes;
+};
+
+}  // namespace roundel::graph::ffi

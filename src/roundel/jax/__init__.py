@@ -1,0 +1,31 @@
+"""Roundel for JAX: collectives on pytrees, and an optax transformation."""
+
+from roundel import basics
+from roundel.basics import *
+from roundel.collectives import join
+from roundel.jax.compression import Compression
+from roundel.jax.ops import (
+    allgather,
+    allreduce,
+    alltoall,
+    broadcast,
+    broadcast_parameters,
+    reducescatter,
+)
+from roundel.jax.optimizer import DistributedOptimizer
+from roundel.objects import allgather_object, broadcast_object
+
+__all__ = [
+    "Compression",
+    "DistributedOptimizer",
+    "allgather",
+    "allgather_object",
+    "allreduce",
+    "alltoall",
+    "broadcast",
+    "broadcast_object",
+    "broadcast_parameters",
+    "join",
+    "reducescatter",
+]
+__all__ += basics.__all__

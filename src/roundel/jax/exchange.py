@@ -1,0 +1,33 @@
+"""How lists of JAX's gradients are reduced."""
+
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+
+from roundel.exchange import Exchange
+from roundel.jax import ops
+
+
+class JaxExchange(Exchange[jax.Array]):
+    """All gradients travel as one operation, eagerly or under jit."""
+
+    def allreduce(
+        self, tensors: Sequence[jax.Array], name: str, op: int, prescale: float, postscale: float
+    ) -> Sequence[jax.Array]:
+        return ops.allreduce(
+            list(tensors),
+            name=name,
+            compression=self.options.compression,
+            op=op,
+            prescale_factor=prescale,
+            postscale_factor=postscale,
+            process_set=self.options.process_set,
+        )
+
+    def nothing(self) -> jax.Array:
+        return jnp.zeros(0, jnp.float32)
+
+    def is_variable(self, candidate: object) -> bool:
+        """JAX has no variables of its own. These are Keras'."""
+        return hasattr(candidate, "assign_add")

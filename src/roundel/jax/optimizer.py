@@ -1,0 +1,70 @@
+"""An optax transformation whose gradients cover all ranks."""
+
+import inspect
+from types import CodeType
+from typing import Any
+
+import jax
+
+from roundel.compression import NoneCompressor
+from roundel.exchange import Options
+from roundel.jax.exchange import JaxExchange
+from roundel.reduce_ops import Average
+from roundel.runtime.process_sets import ProcessSet, global_process_set
+
+
+def DistributedOptimizer(
+    optimizer: Any,
+    *,
+    compression: Any = NoneCompressor,
+    op: int = Average,
+    gradient_predivide_factor: float = 1.0,
+    process_set: ProcessSet = global_process_set,
+) -> Any:
+    """Wrap an optax transformation so that `update` first reduces the gradients over the ranks.
+
+    Wrap the whole of it, so that clipping and checks for overflow see the same gradients on every
+    rank. The state is the wrapped transformation's own, and extra arguments are passed on.
+
+    Args:
+        optimizer: A `GradientTransformation` or a `MultiSteps`.
+        compression: How gradients travel.
+        op: How they are combined.
+        gradient_predivide_factor: Divide by this before the sum, and by that much less after it.
+        process_set: The ranks that train together. Others keep their own gradients.
+    """
+    import optax  # Here, because the collectives work without it.
+
+    if isinstance(optimizer, optax.MultiSteps):
+        optimizer = optax.GradientTransformationExtraArgs(optimizer.init, optimizer.update)
+    if not all(callable(getattr(optimizer, part, None)) for part in ("init", "update")):
+        raise TypeError(
+            f"Expected an optax transformation, such as optax.adam(1e-3), not {optimizer!r}."
+        )
+    inner = optax.with_extra_args_support(optimizer)
+    exchange = JaxExchange(
+        Options(compression, op, gradient_predivide_factor, process_set=process_set)
+    )
+
+    def init(params: Any) -> Any:
+        # It would skip the reduction on the one rank that overflowed, and put that out of step.
+        if _is_called_from(optax.apply_if_finite(inner, 0).init.__code__):
+            raise ValueError(
+                "apply_if_finite would decide on each rank's own gradients. Nest them the other "
+                "way: DistributedOptimizer(optax.apply_if_finite(optimizer, ...))."
+            )
+        return inner.init(params)
+
+    def update(updates: Any, state: Any, params: Any = None, **extra_args: Any) -> Any:
+        gradients, structure = jax.tree.flatten(updates)
+        reduced = exchange.reduce(gradients, gradients, "gradients")
+        return inner.update(jax.tree.unflatten(structure, reduced), state, params, **extra_args)
+
+    return optax.GradientTransformationExtraArgs(init, update)
+
+
+def _is_called_from(code: CodeType) -> bool:
+    frame = inspect.currentframe()
+    while frame is not None and frame.f_code is not code:
+        frame = frame.f_back
+    return frame is not None
