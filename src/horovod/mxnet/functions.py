@@ -1,0 +1,3 @@
+from roundel.mxnet import allgather_object, broadcast_object
+
+__all__ = ["allgather_object", "broadcast_object"]
