@@ -220,7 +220,7 @@ class Collective {
       const auto operation = std::make_shared<Operation>();
       attach(context, *run, *operation);
       const std::shared_ptr<Engine> engine = prepare(call_, *operation);
-      if (per_iteration_) {
+      if (per_iteration_ && api->frame(context) != 0) {
         operation->request.name += concat("@", api->frame(context), ":", api->iteration(context));
       }
       if (eager_) {  // Its caller waits anyway, and doing the work saves two hand-overs.

@@ -1,48 +1,31 @@
-"""Holds the `horovod` package to the names and signatures of Horovod 0.28.1, elastic aside."""
+"""Holds the `horovod` package to the names and signatures of Horovod 0.28.1, elastic aside.
+
+The other frameworks' suites do the same for their modules.
+"""
 
 import functools
 import importlib
-import inspect
-import json
-from pathlib import Path
+import re
 
 import pytest
+from signatures import NAMES, check_module
 
 import horovod.torch as hvd
 import roundel.torch
 
-NAMES = json.loads(Path(__file__).with_name("horovod_names.json").read_text())
 UNRELEASED = [
     "horovod.common.elastic",
     "horovod.data",
-    "horovod.keras",
-    "horovod.mxnet",
     "horovod.ray.runner",
     "horovod.runner.elastic.discovery",
     "horovod.spark",
-    "horovod.tensorflow",
-    "horovod.tensorflow.keras",
     "horovod.torch.elastic",
 ]
 
 
-def parameters(function):
-    # With the default's type, because 0, 0.0, False and Average are all equal.
-    return [
-        (p.name, p.kind, p.default, type(p.default))
-        for p in inspect.signature(function).parameters.values()
-    ]
-
-
-@pytest.mark.parametrize("module", NAMES)
+@pytest.mark.parametrize("module", [m for m in NAMES if not re.search("tensorflow|keras|mxnet", m)])
 def test_names_and_signatures_are_horovods(module):
-    offered = importlib.import_module(module)
-    for entry in NAMES[module]:
-        name, has_signature, listed = entry.removesuffix(")").partition("(")
-        assert hasattr(offered, name), f"{module}.{name} is missing"
-        if has_signature:
-            expected = eval(f"lambda {listed}: None", dict(vars(hvd)))
-            assert parameters(getattr(offered, name)) == parameters(expected), entry
+    check_module(module)
 
 
 @pytest.mark.parametrize("module", [module for module in NAMES if "torch" in module])

@@ -1,6 +1,7 @@
+from functools import partial
 from typing import TYPE_CHECKING
 
-from horovod._unreleased import refusal
+from horovod._unreleased import refuse_attribute
 from horovod.torch import compression as compression
 from horovod.torch import functions as functions
 from horovod.torch import mpi_ops as mpi_ops
@@ -9,9 +10,4 @@ from horovod.torch import sync_batch_norm as sync_batch_norm
 from roundel.torch import *
 
 if not TYPE_CHECKING:  # A type checker would take it to mean that every name exists.
-
-    def __getattr__(name):
-        # An AttributeError either way, so that hasattr(hvd, "elastic") is a working test.
-        if name == "elastic":
-            raise AttributeError(refusal(f"{__name__}.elastic"))
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    __getattr__ = partial(refuse_attribute, __name__)

@@ -65,7 +65,10 @@ class Accumulator:
             return [given.get(index) for index in range(len(gradients))]
 
         def store(kept: list[tf.Tensor], results: list[tf.Tensor]) -> list[tf.Tensor]:
-            writes = [tally.variable.assign(v) for tally, v in zip(sums, kept, strict=True)]
+            # Zeros could be written before the read. By way of a node in this branch, because a
+            # v1 graph keeps only one of a branch's dependencies on nodes outside it.
+            with tf.control_dependencies([tf.identity(total) for total in totals]):
+                writes = [tally.variable.assign(v) for tally, v in zip(sums, kept, strict=True)]
             with tf.control_dependencies(writes):
                 return [tf.identity(result) for result in results]
 

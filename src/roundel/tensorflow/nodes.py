@@ -54,7 +54,8 @@ def submit(
             inputs,
             pair_by="leaf" if ignore_name_scope else "node",
             key="",
-            per_iteration=int(registration.is_in_v1_loop(graph)),
+            # A v1 graph runs several iterations of a loop at once.
+            per_iteration=int(not tf.compat.v1.executing_eagerly_outside_functions()),
             name=name,
         )
     if call.kind == JOIN:

@@ -40,11 +40,5 @@ def run_independently(op: tf.Operation) -> None:
         manager.run_independently(op)
 
 
-def is_in_v1_loop(graph: tf.Graph) -> bool:
-    """Only such a loop runs several iterations of one stateful node at once."""
-    context = graph._get_control_flow_context()
-    return context is not None and context.GetWhileContext() is not None
-
-
 def is_compiling_with_xla() -> bool:
     return tf.__internal__.get_enclosing_xla_context() is not None

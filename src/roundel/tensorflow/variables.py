@@ -31,7 +31,7 @@ def broadcast_(
     """Overwrite a list of variables with the root's, and return their new values."""
     listed = list(variables)
     with tf.control_dependencies([_assign(listed, root_rank, name, process_set)]):
-        return [tf.identity(variable) for variable in listed]
+        return [v.read_value() if hasattr(v, "read_value") else tf.identity(v) for v in listed]
 
 
 def broadcast_variables(
@@ -61,7 +61,6 @@ class BroadcastGlobalVariablesHook(tf.compat.v1.train.SessionRunHook):
     """Broadcasts all global variables once a session has initialised or restored them."""
 
     def __init__(self, root_rank: int, device: str = "") -> None:
-        super().__init__()
         self.root_rank = root_rank
         self.device = device
         self.bcast_op: tf.Operation | None = None

@@ -1,0 +1,3 @@
+from roundel.tensorflow import SyncBatchNormalization
+
+__all__ = ["SyncBatchNormalization"]
