@@ -1,0 +1,1 @@
+from roundel.keras.callbacks import *

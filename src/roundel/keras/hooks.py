@@ -1,0 +1,27 @@
+"""The base of Roundel's callbacks."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from roundel.keras import editions
+
+Logs = dict[str, Any] | None
+
+_Callback: Any = editions.default().keras.callbacks.Callback
+
+
+class Callback(_Callback):
+    """A callback of the default Keras that the other Keras accepts too."""
+
+    # Whether it needs every rank to run it, which makes `fit` keep the ranks in step.
+    _is_collective = False
+    _local_variables: Sequence[Any] = ()
+
+    def _implements_train_batch_hooks(self) -> bool:
+        return True
+
+    def _implements_test_batch_hooks(self) -> bool:
+        return getattr(super(), "_implements_test_batch_hooks", lambda: True)()
+
+    def _implements_predict_batch_hooks(self) -> bool:
+        return getattr(super(), "_implements_predict_batch_hooks", lambda: True)()
