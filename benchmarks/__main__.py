@@ -1,4 +1,4 @@
-"""Race Roundel against MPI, torch.distributed and Horovod, taking turns in one run.
+"""Race Roundel against MPI, Horovod and the frameworks' own ways, taking turns in one run.
 
 Install the peers first with `python -m benchmarks.peers`. The report goes to stdout, as Markdown.
 """

@@ -2,21 +2,28 @@
 
 import os
 import sys
-import sysconfig
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from importlib.util import find_spec
-from pathlib import Path
 
 import psutil
 
 from benchmarks import peers
+
+TRAINING = "training"
+TENSORFLOW = "tensorflow"
+# The newest with which Horovod runs.
+OLD_TENSORFLOW = "tensorflow-2.15"
+JAX = "jax"
 
 COMMON_ENVIRONMENT = {
     # One compute thread per rank.
     "OMP_NUM_THREADS": "1",
     "MKL_NUM_THREADS": "1",
     "OPENBLAS_NUM_THREADS": "1",
+    "TF_NUM_INTRAOP_THREADS": "1",
+    "TF_NUM_INTEROP_THREADS": "1",
+    "PJRT_NPROC": "1",
     # Whatever does not go through shared memory stays on loopback.
     "GLOO_SOCKET_IFNAME": "lo",
     "FI_TCP_IFACE": "lo",
@@ -41,10 +48,15 @@ class Entrant:
     library: tuple[str, ...]  # A class in benchmarks.worker, then its arguments.
     launch: Launch
     missing: str | None  # What to install, if it cannot run here.
-    trains: bool = False
+    trains: str | None = None  # The suite in which it does.
     environment: Mapping[str, str] = field(default_factory=dict)
     # The job that takes its training step without communication, if its own job cannot.
     quiet_twin: "Entrant | None" = None
+
+    @property
+    def lane_title(self) -> str:
+        """Within a suite, the framework goes without saying."""
+        return self.title.partition(" on ")[0]
 
     def commands(self, ranks: int) -> list[list[str]]:
         return [[*start, "-m", "benchmarks.worker", *self.library] for start in self.launch(ranks)]
@@ -56,9 +68,8 @@ def core_count() -> int:
     return min(allowed, psutil.cpu_count(logical=False) or allowed)
 
 
-def _roundel_run(ranks: int) -> list[list[str]]:
-    roundel = Path(sysconfig.get_path("scripts")) / "roundel"
-    return [[str(roundel), "run", "-np", str(ranks), sys.executable]]
+def _roundel_run(python: str) -> Launch:
+    return lambda ranks: [[python, "-m", "roundel", "run", "-np", str(ranks), python]]
 
 
 def _process_per_rank(python: str) -> Launch:
@@ -92,15 +103,15 @@ ROUNDEL = Entrant(
     "roundel",
     "Roundel",
     ("horovod_api.HorovodTorchApi", "roundel.torch"),
-    _roundel_run,
+    _roundel_run(sys.executable),
     _missing_modules("roundel", "torch"),
-    trains=True,
+    trains=TRAINING,
 )
 ROUNDEL_NUMPY = Entrant(
     "roundel-numpy",
     "Roundel (NumPy)",
     ("horovod_api.HorovodApi", "roundel"),
-    _roundel_run,
+    _roundel_run(sys.executable),
     _missing_modules("roundel"),
 )
 OPEN_MPI = Entrant(
@@ -133,7 +144,7 @@ GLOO = Entrant(
     ("gloo.Gloo",),
     _process_per_rank(sys.executable),
     _missing_modules("torch"),
-    trains=True,
+    trains=TRAINING,
 )
 # An inherited path could put Roundel's `horovod` aliases in the real one's place.
 _ISOLATED = {"PYTHONPATH": "", "PYTHONNOUSERSITE": "1"}
@@ -145,17 +156,63 @@ HOROVOD = Entrant(
     # takes many times as long.
     _mpiexec("horovod", _HYDRA_LOCAL, when_cores_suffice="-bind-to core"),
     _missing_peer("horovod"),
-    trains=True,
+    trains=TRAINING,
     environment=_ISOLATED,
     # Once initialised, Horovod's second thread slows even a step that does not communicate.
     quiet_twin=Entrant(
         "horovod-quiet",
         "Horovod's torch",
         GLOO.library,
-        _process_per_rank(str(peers.environment_of("horovod") / "bin" / "python")),
+        _process_per_rank(peers.python_of("horovod")),
         _missing_peer("horovod"),
         environment=_ISOLATED,
     ),
 )
 
-ENTRANTS = [ROUNDEL, ROUNDEL_NUMPY, OPEN_MPI, MPICH, INTEL_MPI, GLOO, HOROVOD]
+MULTI_WORKER = "MultiWorkerMirroredStrategy"
+
+
+def _on_tensorflow(suite: str, title: str, python: str, missing: str | None) -> list[Entrant]:
+    ours = ("on_tensorflow.HorovodTensorFlowApi", "roundel.tensorflow")
+    theirs = ("on_tensorflow.MultiWorker",)
+    return [
+        Entrant(f"{key}-{suite}", f"{name} on {title}", library, launch, missing, suite)
+        for key, name, library, launch in [
+            ("roundel", ROUNDEL.title, ours, _roundel_run(python)),
+            ("multiworker", MULTI_WORKER, theirs, _process_per_rank(python)),
+        ]
+    ]
+
+
+ENTRANTS = [
+    ROUNDEL,
+    ROUNDEL_NUMPY,
+    OPEN_MPI,
+    MPICH,
+    INTEL_MPI,
+    GLOO,
+    HOROVOD,
+    *_on_tensorflow(TENSORFLOW, "TensorFlow", sys.executable, _missing_modules("tensorflow")),
+    *_on_tensorflow(
+        OLD_TENSORFLOW,
+        "TensorFlow 2.15",
+        peers.python_of(OLD_TENSORFLOW),
+        _missing_peer(OLD_TENSORFLOW),
+    ),
+    replace(
+        HOROVOD,
+        key=f"horovod-{OLD_TENSORFLOW}",
+        title="Horovod on TensorFlow 2.15",
+        library=("on_tensorflow.HorovodTensorFlowApi", "horovod.tensorflow"),
+        trains=OLD_TENSORFLOW,
+        quiet_twin=None,
+    ),
+    Entrant(
+        "roundel-jax",
+        "Roundel on JAX",
+        ("on_jax.RoundelJax",),
+        _roundel_run(sys.executable),
+        _missing_modules("jax", "optax"),
+        JAX,
+    ),
+]

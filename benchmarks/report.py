@@ -5,7 +5,7 @@ from statistics import median
 
 from benchmarks.entrants import ROUNDEL
 from benchmarks.results import Results, RowResult, Spread
-from benchmarks.rows import SUITES, TRAINING
+from benchmarks.rows import LEARNERS, SUITES
 from benchmarks.targets import TARGET_RANKS, TARGETS
 
 BLANK = "-"
@@ -105,7 +105,7 @@ def render(results: Results) -> str:
     blocks = list(_preamble(results))
     for suite, title in SUITES.items():
         if rows := [row for row in results.rows if row.suite == suite]:
-            tables = _training_tables if suite == TRAINING else _collective_tables
+            tables = _training_tables if suite in LEARNERS else _collective_tables
             blocks += [f"## {title}", *tables(rows)]
     if results.ranks == TARGET_RANKS and (targets := targets_table(results.rows)):
         blocks += ["## Targets", targets]

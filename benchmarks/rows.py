@@ -4,12 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from benchmarks.entrants import GLOO, ROUNDEL, Entrant
+from benchmarks.entrants import GLOO, JAX, OLD_TENSORFLOW, ROUNDEL, TENSORFLOW, TRAINING, Entrant
 
 SIZES = {"4B": 4, "4KiB": 4 << 10, "256KiB": 256 << 10, "4MiB": 4 << 20, "64MiB": 64 << 20}
 MANY_SMALL = "200x1KiB"
 MODELS = ["mlp", "transformer", "cnn"]
-TRAINING = "training"
 DDP = "DDP"
 
 SUITES = {
@@ -18,8 +17,21 @@ SUITES = {
     "allgather": "Allgather",
     "alltoall": "Alltoall: equal parts",
     "reducescatter": "Reducescatter: float32 sum",
-    TRAINING: "Training",
+    TRAINING: "Training with PyTorch",
+    TENSORFLOW: "Training with TensorFlow",
+    OLD_TENSORFLOW: "Training with TensorFlow 2.15",
+    JAX: "Training with JAX",
 }
+LEARNERS = {
+    TRAINING: "torch_learner.TorchLearner",
+    TENSORFLOW: "on_tensorflow.TensorFlowLearner",
+    OLD_TENSORFLOW: "on_tensorflow.TensorFlowLearner",
+    JAX: "on_jax.JaxLearner",
+}
+
+
+def alone(title: str) -> str:
+    return f"{title}: no communication"
 
 
 @dataclass(frozen=True)
@@ -40,6 +52,8 @@ class CollectiveRow:
     turn_seconds: float = 0.04
 
     def lanes(self, entrant: Entrant) -> list[Lane]:
+        if entrant.trains not in (None, TRAINING):
+            return []
         options = {"operation": self.suite, "nbytes": self.nbytes, "count": self.count}
         return [Lane(entrant.title, entrant, "collectives.Collective", options)]
 
@@ -51,20 +65,20 @@ class TrainingRow:
     turn_seconds: float = 0.25
 
     def lanes(self, entrant: Entrant) -> list[Lane]:
-        if not entrant.trains:
+        if entrant.trains != self.suite:
             return []
-        title = DDP if entrant is GLOO else entrant.title
-        # Each entrant has its own baseline, because Horovod runs on another torch.
-        alone = f"{title}: no communication"
+        title = DDP if entrant is GLOO else entrant.lane_title
+        # With PyTorch each entrant has its own baseline, because Horovod runs on another torch.
+        baseline = alone(title if self.suite == TRAINING else ROUNDEL.title)
 
         def lane(title: str, job: Entrant, mode: str) -> Lane:
-            return Lane(title, job, "training.Training", {"model": self.name, "mode": mode}, alone)
+            options = {"learner": LEARNERS[self.suite], "model": self.name, "mode": mode}
+            return Lane(title, job, "training.Training", options, baseline)
 
-        lanes = [
-            lane(title, entrant, "parallel"),
-            lane(alone, entrant.quiet_twin or entrant, "alone"),
-        ]
-        if entrant is ROUNDEL:
+        lanes = [lane(title, entrant, "parallel")]
+        if baseline == alone(title):
+            lanes.append(lane(baseline, entrant.quiet_twin or entrant, "alone"))
+        if title == ROUNDEL.title:
             lanes.append(lane(f"{title}: barrier only", entrant, "barrier"))
         return lanes
 
@@ -87,4 +101,5 @@ ROWS: list[Row] = [
     *_sized("alltoall", _DIVISIBLE_SIZES),
     *_sized("reducescatter", _DIVISIBLE_SIZES),
     *(TrainingRow(TRAINING, model) for model in MODELS),
+    *(TrainingRow(suite, "mlp") for suite in (TENSORFLOW, OLD_TENSORFLOW, JAX)),
 ]

@@ -1,9 +1,18 @@
-"""The speeds that Roundel is meant to reach, from torch tensors."""
+"""The speeds that Roundel is meant to reach."""
 
 from dataclasses import dataclass
 
-from benchmarks.entrants import HOROVOD, OPEN_MPI
-from benchmarks.rows import DDP, MANY_SMALL, MODELS, TRAINING
+from benchmarks.entrants import (
+    HOROVOD,
+    JAX,
+    MULTI_WORKER,
+    OLD_TENSORFLOW,
+    OPEN_MPI,
+    ROUNDEL,
+    TENSORFLOW,
+    TRAINING,
+)
+from benchmarks.rows import DDP, MANY_SMALL, MODELS, alone
 
 TARGET_RANKS = 2
 
@@ -35,4 +44,12 @@ TARGETS = [
         for size in ("256KiB", "4MiB", "64MiB")
     ),
     *(Target(TRAINING, model, DDP, 1, strict=True) for model in MODELS),
+    Target(TENSORFLOW, "mlp", MULTI_WORKER, 1, strict=True),
+    Target(OLD_TENSORFLOW, "mlp", MULTI_WORKER, 1, strict=True),
+    Target(OLD_TENSORFLOW, "mlp", HOROVOD.title, 1, strict=True),
+    # A scaling efficiency of 85%.
+    *(
+        Target(suite, "mlp", alone(ROUNDEL.title), 1.176)
+        for suite in (TENSORFLOW, OLD_TENSORFLOW, JAX)
+    ),
 ]

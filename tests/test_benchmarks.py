@@ -23,7 +23,7 @@ from benchmarks.job import EntrantError
 from benchmarks.peers import CHECKOUT
 from benchmarks.race import race
 from benchmarks.results import Results, RowResult, Spread, Timings, paired_ratio
-from benchmarks.rows import MODELS, ROWS, SUITES, Lane
+from benchmarks.rows import LEARNERS, MODELS, ROWS, SUITES, Lane
 from benchmarks.targets import TARGETS
 from benchmarks.worker.__main__ import time_calls
 from benchmarks.worker.collectives import Collective, expected_result
@@ -167,7 +167,7 @@ def test_a_wrong_collective_is_caught(operation: str, count: int) -> None:
 @pytest.mark.parametrize("model", MODELS)
 def test_training_without_communication_is_caught(model: str) -> None:
     with pytest.raises(WrongResultError, match="differ from those of one process"):
-        Training(silent_library(), model, "parallel").check()
+        Training(silent_library(), LEARNERS["training"], model, "parallel").check()
 
 
 def test_sums_stay_finite_through_a_long_turn() -> None:

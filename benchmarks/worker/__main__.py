@@ -6,17 +6,10 @@ import os
 import socket
 import sys
 import time
-from importlib import import_module
 from itertools import repeat
 from typing import Any
 
-from benchmarks.worker.interfaces import Library, Workload, WrongResultError
-
-
-def create(path: str, *arguments: Any, **options: Any) -> Any:
-    """Instantiate "module.Class" of this package; only what is used may be imported."""
-    module, class_name = path.split(".")
-    return getattr(import_module(f"benchmarks.worker.{module}"), class_name)(*arguments, **options)
+from benchmarks.worker.interfaces import Library, Workload, WrongResultError, create
 
 
 def time_calls(library: Library, workload: Workload, calls: int) -> float:

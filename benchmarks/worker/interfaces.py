@@ -3,14 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Protocol
+from importlib import import_module
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
-
-if TYPE_CHECKING:
-    from torch.nn import Module
-    from torch.optim import Optimizer
 
 Array = NDArray[np.float32]
 Tensor = Any  # The library's own type; np.asarray must give a writable view of it.
@@ -19,6 +16,12 @@ Call = Callable[[], Any]
 
 class WrongResultError(Exception):
     pass
+
+
+def create(path: str, *arguments: Any, **options: Any) -> Any:
+    """Instantiate "module.Class" of this package; only what is used may be imported."""
+    module, class_name = path.split(".")
+    return getattr(import_module(f"benchmarks.worker.{module}"), class_name)(*arguments, **options)
 
 
 class Library(Protocol):
@@ -42,8 +45,24 @@ class Library(Protocol):
     def reducescatter(self, tensor: Tensor, output: Tensor, name: str) -> Call: ...
 
 
-class TrainingLibrary(Library, Protocol):
-    def parallelise(self, model: Module, optimizer: Optimizer) -> tuple[Module, Optimizer]: ...
+class TrainingLibrary(Protocol):
+    rank: int
+    size: int
+    versions: dict[str, str]
+
+    def barrier(self) -> None: ...
+    def parallelise(self, *parts: Any) -> Any:
+        """What it takes and returns is agreed with its framework's learner."""
+
+
+class Learner(Protocol):
+    """Made from a model's name, the ranks whose batches it takes, and a library or None."""
+
+    def step(self) -> None:
+        """Returns once the weights have changed."""
+
+    def weights(self) -> list[Array]: ...
+    def reset(self) -> None: ...
 
 
 class Workload(Protocol):

@@ -1,11 +1,15 @@
-"""The models that are trained, each with its optimizer and its batch for one rank."""
+"""The models that PyTorch trains, each with its optimizer and its batch for one rank."""
 
-from collections.abc import Callable
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
 import torch
 from torch import nn
+
+from benchmarks.worker.interfaces import Array, TrainingLibrary
 
 CLASSES = 10
 
@@ -70,3 +74,25 @@ RECIPES = {
     "transformer": Recipe(_transformer, _adamw, (4, 32, 256), (4, 32)),
     "cnn": Recipe(_cnn, _sgd, (32, 1, 28, 28), (32,)),
 }
+
+
+class TorchLearner:
+    def __init__(self, model: str, ranks: Sequence[int], library: TrainingLibrary | None) -> None:
+        recipe = RECIPES[model]
+        self._model, optimizer = recipe.build()
+        self._initial = {key: value.clone() for key, value in self._model.state_dict().items()}
+        trained = (self._model, optimizer)
+        self._trained, self._optimizer = library.parallelise(*trained) if library else trained
+        self._inputs, self._labels = map(torch.cat, zip(*map(recipe.batch_of, ranks)))  # noqa: B905
+
+    def step(self) -> None:
+        self._optimizer.zero_grad()
+        logits = self._trained(self._inputs).view(-1, CLASSES)
+        nn.functional.cross_entropy(logits, self._labels.view(-1)).backward()
+        self._optimizer.step()
+
+    def weights(self) -> list[Array]:
+        return [parameter.detach().numpy() for parameter in self._model.parameters()]
+
+    def reset(self) -> None:
+        self._model.load_state_dict(self._initial)
