@@ -2,6 +2,9 @@
 
 PYTHON ?= python3
 TORCH ?= torch==2.13.0
+# MXNet and TensorFlow 2.15 are tested in .venv-old, which needs Python 3.10 or 3.11.
+OLD_PYTHON ?= $(firstword $(foreach python,$(PYTHON) python3.11 python3.10,$(shell \
+	$(python) -c 'import sys; sys.exit(sys.version_info >= (3, 12))' 2>/dev/null && echo $(python))))
 
 VENV := $(CURDIR)/.venv
 export PATH := $(VENV)/bin:$(PATH)
@@ -9,15 +12,21 @@ PIP_INSTALL := .venv/bin/python -m pip install --quiet --disable-pip-version-che
 
 CXX_FILES := $(shell find core -name '*.cc' -o -name '*.h')
 # With the folders, whose times change when a file is removed.
-BUILD_INPUTS := pyproject.toml CMakeLists.txt $(shell find core -path core/tests -prune -o -print)
+BUILD_INPUTS := pyproject.toml CMakeLists.txt $(shell find core -path core/tests -prune -o -print) \
+	$(shell find src -type d -not -name __pycache__)
 
 .PHONY: demo test lint bench compiler
 
 demo: .venv/with-examples
 	.venv/bin/roundel run -np 2 .venv/bin/python examples/pytorch_digits.py
 
-test: .venv/with-test
+test: .venv/with-test $(if $(OLD_PYTHON),.venv-old/with-roundel)
 	.venv/bin/python -m pytest
+ifneq ($(OLD_PYTHON),)
+	.venv-old/bin/python -m pytest tests/with_keras tests/with_mxnet tests/with_tensorflow
+else
+	@echo "MXNet and TensorFlow 2.15 were NOT tested: name a Python 3.10 or 3.11 in OLD_PYTHON." >&2
+endif
 
 lint: .venv/with-lint
 	.venv/bin/ruff check
@@ -34,7 +43,7 @@ lint: .venv/with-lint
 	@printf '%s\n' $(filter-out core/tests/% %.h,$(CXX_FILES)) | \
 		xargs -P 2 -n 1 .venv/bin/clang-tidy -p build/lint --quiet --warnings-as-errors='*'
 
-bench: .venv/with-examples
+bench: .venv/with-test
 	.venv/bin/python -m benchmarks.peers
 	.venv/bin/python -m benchmarks
 
@@ -57,4 +66,19 @@ compiler:
 .venv/with-%: .venv/base $(BUILD_INPUTS) | compiler
 	@echo "Building Roundel and installing its '$*' extra."
 	$(PIP_INSTALL) --no-build-isolation --editable ".[$*]"
+	@touch $@
+
+.venv-old/base: tests/requirements-old.txt
+	$(OLD_PYTHON) -m venv --clear .venv-old
+	.venv-old/bin/python -m pip install --quiet --disable-pip-version-check --requirement $<
+	@touch $@
+
+# On one version of Python, the core that .venv has built serves both.
+WHEEL_BUILDER = $(if $(filter $(PYTHON),$(OLD_PYTHON)),\
+	.venv/bin/pip wheel --no-build-isolation,.venv-old/bin/pip wheel)
+.venv-old/with-roundel: .venv-old/base .venv/with-test $(shell find src -name '*.py')
+	rm -rf build/old
+	$(WHEEL_BUILDER) --quiet --disable-pip-version-check --no-deps --wheel-dir build/old .
+	.venv-old/bin/pip install --quiet --disable-pip-version-check --no-deps --force-reinstall \
+		build/old/*.whl
 	@touch $@

@@ -1,5 +1,10 @@
+from importlib.util import find_spec
+
 import pytest
 from harness import Job
+
+# MXNet has an environment of its own, in which `make test` names its suite.
+collect_ignore = [] if find_spec("mxnet") else ["with_mxnet"]
 
 
 @pytest.fixture(scope="session")
