@@ -1,5 +1,5 @@
-// The part of XLA's foreign function interface that the handler uses, as laid out in version 0.1.
-// Later versions only append fields, and XLA allocates all of these but the `...Arguments`.
+// The part of XLA's foreign function interface that the handler uses, in its versions 0.1 to 0.4.
+// XLA allocates all of these but the `...Arguments`, which may be longer than it expects.
 #pragma once
 
 #include <cstddef>
@@ -92,6 +92,7 @@ struct MessageArguments {
   Header header{sizeof(MessageArguments)};
   Failure* failure = nullptr;
   const char* message = nullptr;
+  Code code = kUnknown;
 };
 
 struct DestroyArguments {
@@ -105,6 +106,7 @@ struct RegisterArguments {
   Text platform{};
   Handler* earlier_stages[3] = {};
   Handler* execute = nullptr;
+  Handler* record = nullptr;  // Before 0.4, the traits were here. Both must stay zero.
   uint32_t traits = 0;
 };
 

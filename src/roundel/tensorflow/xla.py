@@ -1,11 +1,218 @@
-"""Collectives under `jit_compile=True`."""
+"""Allreduce and broadcast under `jit_compile=True`, as a custom call in a StableHLO module."""
 
+import functools
+import struct
 from collections.abc import Sequence
+from typing import Any
 
 import tensorflow as tf
+from tensorflow.compiler.tf2xla.ops import gen_xla_ops
+from tensorflow.python import _pywrap_tfe
 
+from roundel import _core
+from roundel._core import BROADCAST, GROUPED
 from roundel.collectives.gradients import Call
+from roundel.errors import HorovodInternalError
+from roundel.runtime.process_sets import id_of
+
+_FIRST_RELEASE = (2, 21)
+_MODULE_VERSION = 9  # Of XlaCallModule's calling convention.
+
+_ELEMENT_TYPES = {
+    "bool": "i1",
+    "bfloat16": "bf16",
+    "complex64": "complex<f32>",
+    "complex128": "complex<f64>",
+    **{f"float{bits}": f"f{bits}" for bits in (16, 32, 64)},
+    **{f"int{bits}": f"i{bits}" for bits in (8, 16, 32, 64)},
+    **{f"uint{bits}": f"ui{bits}" for bits in (8, 16, 32, 64)},
+}
+
+
+def is_available() -> bool:
+    """Whether allreduce and broadcast can be compiled by XLA in this process."""
+    return _obstacle() is None
 
 
 def submit(call: Call, tensors: Sequence[tf.Tensor]) -> tuple[list[tf.Tensor], tf.Tensor]:
-    raise ValueError("This collective cannot be compiled by XLA. Pass jit_compile=False.")
+    """Add a collective to a graph that XLA will compile. Returns as `nodes.submit` does."""
+    if obstacle := _obstacle():
+        raise ValueError(f"Collectives cannot be compiled by XLA: {obstacle}")
+    if call.kind > BROADCAST:
+        raise ValueError(
+            "Only allreduce of dense tensors and broadcast can be compiled by XLA. Pass "
+            "jit_compile=False, move this call out of the compiled function, or, if it reduces "
+            "IndexedSlices, pass sparse_as_dense=True."
+        )
+    baton = tf.compat.v1.get_default_graph().capture(_baton())
+    return _differentiable(call, tensors, baton), tf.zeros([0], tf.int32)
+
+
+def _obstacle() -> str | None:
+    if tuple(map(int, tf.__version__.split(".")[:2])) < _FIRST_RELEASE:
+        return (
+            f"that needs TensorFlow 2.21 or later, and this is {tf.__version__}. Upgrade it, or "
+            "pass jit_compile=False."
+        )
+    if tf.config.get_visible_devices("GPU"):
+        return "this release has no GPU back end. Pass jit_compile=False, or hide the GPUs."
+    if not tf.compat.v1.executing_eagerly_outside_functions():
+        return "this is a v1 graph. Call the function eagerly, or pass jit_compile=False."
+    return _register_handler()
+
+
+@functools.cache
+def _register_handler() -> str | None:
+    """Returns the reason, if it is refused."""
+    try:
+        _core.register_xla_handler(_pywrap_tfe.__file__)
+    except HorovodInternalError as refusal:
+        return (
+            f"TensorFlow {tf.__version__} refuses Roundel's handler ({refusal}). Upgrade Roundel, "
+            "or pass jit_compile=False."
+        )
+    return None
+
+
+def _differentiable(call: Call, tensors: Sequence[tf.Tensor], baton: tf.Tensor) -> list[tf.Tensor]:
+    from roundel.tensorflow.gradients import TensorFlowCalculus  # It imports this module.
+
+    class CompiledCalculus(TensorFlowCalculus):
+        # The gradient of a branch or a loop can reach the baton only through the forward graph.
+        def send(self, call: Call, tensors: Sequence[tf.Tensor]) -> Sequence[tf.Tensor]:
+            return _differentiable(call, tensors, baton)
+
+    def backward(*given: Any) -> list[tf.Tensor | None]:
+        wanted = [i for i, t in enumerate(tensors) if t.dtype.is_floating or t.dtype.is_complex]
+        grads = [
+            tf.zeros_like(tensors[i]) if given[i] is None else tf.convert_to_tensor(given[i])
+            for i in wanted
+        ]
+        results = grads and CompiledCalculus().input_gradients(call, None, None, grads)
+        by_position = dict(zip(wanted, results, strict=True))
+        return [by_position.get(i) for i in range(len(tensors))]
+
+    def forward(*inputs: tf.Tensor) -> tuple[list[tf.Tensor], Any]:
+        return _add_call(call, inputs, baton), backward
+
+    return list(tf.custom_gradient(forward)(*tensors))
+
+
+@functools.cache
+def _baton() -> tf.Tensor:
+    """The handle of a variable that each collective reads before it runs and writes afterwards.
+
+    XLA runs independent calls in an order that depends on timing. TensorFlow keeps the uses of a
+    variable in program order, through branches, loops and calls, and XLA sees them as one chain.
+    """
+    with tf.init_scope(), tf.device("/CPU:0"):
+        handle = tf.raw_ops.VarHandleOp(dtype=tf.uint8, shape=[], shared_name="roundel_xla_baton")
+        tf.raw_ops.AssignVariableOp(resource=handle, value=tf.constant(0, tf.uint8))
+    return handle
+
+
+def _add_call(call: Call, tensors: Sequence[tf.Tensor], baton: tf.Tensor) -> list[tf.Tensor]:
+    ranked = [tf.reshape(t, [-1]) if t.shape.rank is None else t for t in tensors]
+    operands = [tf.raw_ops.ReadVariableOp(resource=baton, dtype=tf.uint8), *ranked]
+    operands[0].set_shape([])
+    passed_on, *results = gen_xla_ops.xla_call_module(
+        args=operands,
+        version=_MODULE_VERSION,
+        module=_module(call, operands),
+        Sout=[operand.shape for operand in operands],
+        Tout=[operand.dtype for operand in operands],
+        platforms=["CPU"],
+    )
+    tf.raw_ops.AssignVariableOp(resource=baton, value=passed_on)
+    return [
+        tf.reshape(result, tf.shape(tensor)) if tensor.shape.rank is None else result
+        for result, tensor in zip(results, tensors, strict=True)
+    ]
+
+
+def _module(call: Call, operands: Sequence[tf.Tensor]) -> str:
+    """A function whose results have the types and shapes of its arguments."""
+    count = len(operands)
+    types = [_type_of(operand) for operand in operands]
+    inputs, input_types, steps = [f"%in{i}" for i in range(count)], list(types), []
+    attributes = [
+        f'call_target_name = "{_core.XLA_TARGET}", api_version = 4 : i32, has_side_effect = true',
+        f"backend_config = {{{_describe(call)}}}",
+        f"output_operand_aliases = [{', '.join(map(_alias, range(1, count)))}]",
+    ]
+    dynamic = not all(operand.shape.is_fully_defined() for operand in operands)
+    if dynamic:
+        # XLA knows the shapes when it compiles, and takes those of the results from these.
+        for i, operand in enumerate(operands):
+            steps += _shape_steps(i, operand)
+            inputs.append(f"%shape{i}")
+            input_types.append(f"tensor<{operand.shape.rank}xi32>")
+        indices = list(range(count, 2 * count))
+        attributes.append(f"indices_of_shape_operands = dense<{indices}> : tensor<{count}xi64>")
+    listed = ", ".join(types)
+    return f"""
+        module attributes {{jax.uses_shape_polymorphism = {str(dynamic).lower()}}} {{
+          func.func public @main({", ".join(f"%in{i}: {t}" for i, t in enumerate(types))})
+              -> ({listed}) {{
+            {" ".join(steps)}
+            %out:{count} = "stablehlo.custom_call"({", ".join(inputs)}) {{{", ".join(attributes)}}}
+                : ({", ".join(input_types)}) -> ({listed})
+            return {", ".join(f"%out#{i}" for i in range(count))} : {listed}
+          }}
+        }}"""
+
+
+def _describe(call: Call) -> str:
+    # Set apart, because an ordinary node of the same name may be running at the same time.
+    name = f"xla/{call.name}" if call.name else ""
+    integers = {
+        "kind": call.kind,
+        "grouped": call.form & GROUPED,
+        "set_id": id_of(call.process_set),
+        "detail": call.detail,
+    }
+    reals = {"prescale": call.prescale, "postscale": call.postscale}
+    texts = {"name": name, "wire": call.wire or ""}
+    return ", ".join(
+        [f"{key} = {int(value)} : i64" for key, value in integers.items()]
+        + [f"{key} = 0x{struct.pack('>d', value).hex()} : f64" for key, value in reals.items()]
+        + [f'{key} = "{_escaped(value)}"' for key, value in texts.items()]
+    )
+
+
+def _escaped(text: str) -> str:
+    return "".join(f"\\{byte:02X}" for byte in text.encode())
+
+
+def _alias(index: int) -> str:
+    """Lets XLA reduce a gradient in place."""
+    return (
+        f"#stablehlo.output_operand_alias<output_tuple_indices = [{index}], "
+        f"operand_index = {index}, operand_tuple_indices = []>"
+    )
+
+
+def _type_of(tensor: tf.Tensor) -> str:
+    if tensor.dtype.name not in _ELEMENT_TYPES:
+        raise TypeError(
+            f"A collective that XLA compiles cannot take {tensor.dtype.name}. Send numbers of a "
+            "common type, or pass jit_compile=False."
+        )
+    extents = "".join(f"{'?' if extent is None else extent}x" for extent in tensor.shape)
+    return f"tensor<{extents}{_ELEMENT_TYPES[tensor.dtype.name]}>"
+
+
+def _shape_steps(i: int, tensor: tf.Tensor) -> list[str]:
+    """Defines `%shape{i}` as the shape of `%in{i}`."""
+    steps = [f"%shape{i}_0 = stablehlo.constant dense<> : tensor<0xi32>"]
+    parts = [f"%shape{i}_0"]
+    for axis in range(tensor.shape.rank):
+        parts.append(f"%extent{i}_{axis}")
+        steps += [
+            f"%size{i}_{axis} = stablehlo.get_dimension_size %in{i}, dim = {axis}"
+            f" : ({_type_of(tensor)}) -> tensor<i32>",
+            f"{parts[-1]} = stablehlo.reshape %size{i}_{axis} : (tensor<i32>) -> tensor<1xi32>",
+        ]
+    types = ", ".join(["tensor<0xi32>"] + ["tensor<1xi32>"] * tensor.shape.rank)
+    joined = f"stablehlo.concatenate {', '.join(parts)}, dim = 0"
+    return [*steps, f"%shape{i} = {joined} : ({types}) -> tensor<{tensor.shape.rank}xi32>"]
