@@ -24,7 +24,9 @@ class Lengths:
 
 
 def run(call: Call, tensors: Sequence[jax.Array]) -> tuple[list[jax.Array], Lengths]:
-    return (_forward if ordering.is_eager() else _differentiable)(call, list(tensors))
+    if ordering.is_eager():
+        return _forward(call, list(tensors))
+    return _differentiable(primitive.static(call), list(tensors))
 
 
 def _forward(call: Call, tensors: list[jax.Array]) -> tuple[list[jax.Array], Lengths]:
@@ -50,11 +52,11 @@ class _JaxCalculus(Calculus[jax.Array]):
     def scale(
         self, tensor: jax.Array, factor: float, times_size_of: ProcessSet | None
     ) -> jax.Array:
-        return tensor * (float(factor) * (len(times_size_of.ranks) if times_size_of else 1))
+        return tensor * (factor * (len(times_size_of.ranks) if times_size_of else 1))
 
 
 def _forward_for_gradient(call: Call, tensors: list[jax.Array]) -> tuple[Any, Lengths]:
-    results, lengths = run(call, tensors)
+    results, lengths = run(call, [jnp.asarray(tensor) for tensor in tensors])
     return (results, lengths), lengths
 
 
@@ -63,6 +65,8 @@ def _backward(call: Call, lengths: Lengths, given: Any) -> tuple[list[jax.Array 
     wanted = [i for i, grad in enumerate(grads) if grad.dtype != jax.dtypes.float0]
     size = len(call.process_set.ranks)
     rows = tuple(n for i in wanted for n in lengths.received_rows[i * size : (i + 1) * size])
+    if call.kind == ALLTOALL and call.detail is None and len(set(rows)) == 1:
+        rows = ()  # Equal parts need no splits, which a traced backward pass could not take.
     sent = [jnp.asarray(grads[i]) for i in wanted]
     results = sent and _JaxCalculus().input_gradients(call, rows or None, lengths.first_input, sent)
     by_position = dict(zip(wanted, results, strict=True))

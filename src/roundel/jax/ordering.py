@@ -48,7 +48,7 @@ def wait_for_dispatched() -> None:
         # The results of the failed call raise its error.
         with contextlib.suppress(jax.errors.JaxRuntimeError):
             tokens[ORDER].block_until_ready()  # type: ignore[no-untyped-call]
-        del tokens[ORDER]
+        tokens.pop(ORDER, None)
 
 
 _inherited_token = dispatch.RuntimeTokenSet.get_token_input

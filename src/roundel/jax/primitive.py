@@ -1,5 +1,8 @@
 """A collective as a step of a traced function: its shapes, its batching and its call in XLA."""
 
+# JAX's means of defining a primitive have no annotations.
+# mypy: allow-untyped-calls
+
 import functools
 import operator
 from collections.abc import Sequence
@@ -31,9 +34,18 @@ def stage(call: Call, tensors: Sequence[jax.Array]) -> tuple[list[jax.Array], ea
     if call.kind == ALLTOALL and call.detail is not None:
         raise traced_splits_error()
     id_of(call.process_set)  # Raises for a set that is not registered.
+    lengths = tuple(_result_length(call, len(t)) for t in tensors if call.kind > BROADCAST)
+    senders = call.process_set.ranks if call.kind == ALLGATHER else []
+    rows = tuple(len(tensor) for tensor in tensors for _ in senders)
+    return _collective.bind(*tensors, call=call, lengths=lengths), rows
+
+
+def static(call: Call) -> Call:
+    """The call with plain numbers for its options, since they become part of the program."""
+    as_given = call.detail is None or call.kind == ALLTOALL
     try:
-        call = call._replace(
-            detail=None if call.detail is None else operator.index(call.detail),
+        return call._replace(
+            detail=call.detail if as_given else operator.index(call.detail),
             prescale=float(call.prescale),
             postscale=float(call.postscale),
         )
@@ -42,10 +54,6 @@ def stage(call: Call, tensors: Sequence[jax.Array]) -> tuple[list[jax.Array], ea
             "op and root_rank must be Python integers, and the scale factors Python numbers. For "
             "a factor that is computed in the function, multiply the array instead."
         ) from error
-    lengths = tuple(_result_length(call, len(t)) for t in tensors if call.kind > BROADCAST)
-    senders = call.process_set.ranks if call.kind == ALLGATHER else []
-    rows = tuple(len(tensor) for tensor in tensors for _ in senders)
-    return _collective.bind(*tensors, call=call, lengths=lengths), rows
 
 
 def traced_splits_error() -> InvalidArgumentError:
@@ -56,7 +64,7 @@ def traced_splits_error() -> InvalidArgumentError:
 
 
 def _result_length(call: Call, length: int) -> int:
-    state.current()
+    state.current()  # Before `init`, a set has no ranks.
     size = len(call.process_set.ranks)
     if call.kind == REDUCESCATTER:
         return len(range(call.process_set.rank() or 0, length, size))
@@ -87,12 +95,13 @@ def _batch(
 ) -> tuple[list[jax.Array], list[int | None]]:
     """The whole batch travels as one operation, with its axis behind that of the rows."""
     target = int(call.kind > BROADCAST)
-    moved = [t if a is None else jnp.moveaxis(t, a, target) for t, a in zip(tensors, axes)]  # noqa: B905
+    pairs = list(zip(tensors, axes, strict=True))
     bind = functools.partial(_collective.bind, call=call, lengths=lengths)
     if call.kind == ALLREDUCE and call.detail == Adasum:  # Its weights depend on a whole tensor.
-        count = next(len(t) for t, a in zip(moved, axes, strict=True) if a is not None)
-        batches = [batching.bdim_at_front(t, a, count) for t, a in zip(tensors, axes, strict=True)]
+        count = next(t.shape[axis] for t, axis in pairs if axis is not None)
+        batches = [batching.bdim_at_front(t, axis, count) for t, axis in pairs]
         return jax.lax.map(lambda example: bind(*example), batches), [0] * len(axes)
+    moved = [t if axis is None else jnp.moveaxis(t, axis, target) for t, axis in pairs]
     return bind(*moved), [None if axis is None else target for axis in axes]
 
 
