@@ -8,7 +8,7 @@ import numpy as np
 
 from roundel import objects
 from roundel.keras import editions
-from roundel.keras.hooks import Callback, Logs
+from roundel.keras.callback_base import Callback, Logs
 from roundel.keras.state import SharedState
 from roundel.runtime.state import rank, size
 

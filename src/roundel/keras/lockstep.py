@@ -16,7 +16,7 @@ from roundel import objects
 from roundel.collectives import join
 from roundel.errors import MismatchError
 from roundel.keras import editions
-from roundel.keras.hooks import Callback, Logs
+from roundel.keras.callback_base import Callback, Logs
 from roundel.keras.state import SharedState, distributed_optimizers_of, optimizers_of
 from roundel.runtime import state
 

@@ -57,7 +57,7 @@ def _keep_in_step(model_class: Any, callback_list: Any) -> None:
 
     @functools.wraps(plain)
     def fit(self: Any, *args: Any, **kwargs: Any) -> Any:
-        given = args[position] if len(args) > position else kwargs.get("callbacks")
+        given: Any = args[position] if len(args) > position else kwargs.get("callbacks")
         is_assembled = isinstance(given, callback_list)
         callbacks = _flattened(given.callbacks if is_assembled else given)
         if not lockstep.is_wanted(self, callbacks):

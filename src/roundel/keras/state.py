@@ -1,5 +1,6 @@
 """Finds the variables that all ranks should have in common, and broadcasts them."""
 
+import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -16,7 +17,9 @@ from roundel.runtime.state import rank
 def optimizers_of(model: Any) -> list[Any]:
     """The one that it was compiled with, and any others that it holds, as a GAN does."""
     edition = editions.of(model)
-    held = [value for _, value in sorted(vars(model).items())]
+    attributes = vars(model)
+    # TensorFlow's own lists also keep what the model has ceased to use.
+    held = [attributes[name] for name in sorted(attributes) if not name.startswith("_self_")]
     held += [each for value in held if isinstance(value, list | tuple) for each in value]
     found = [each for each in held if edition.is_optimizer(each)]
     if hasattr(compiled := getattr(model, "optimizer", None), "variables"):
@@ -48,23 +51,25 @@ class SharedState:
 
     def broadcast_what_exists(self, root_rank: int) -> None:
         """Before the first step, when some ranks may have built what others have not."""
-        weights, *slots = zip(*self._sizes_by_rank(), strict=True)
-        if len(set(weights)) > 1:
+        weights_alike, *slots_alike = self._built_alike()
+        if not weights_alike:
             return
-        if slots and len(set(slots[0])) > 1:  # Typically the root has loaded a checkpoint.
+        if slots_alike and not slots_alike[0]:  # Typically the root has loaded a checkpoint.
             self._build(optimizers_of(self._model)[0])
-        sizes = zip(*self._sizes_by_rank(), strict=True)
-        parts = [part for part, size in zip(self._parts(), sizes, strict=True) if len({*size}) == 1]
+        parts = itertools.compress(self._parts(), self._built_alike())
         self._broadcast([variable for part in parts for variable in part], root_rank)
 
     def trainable_values(self) -> Iterator[Any]:
         weights = [weight for weight in self._weights() if weight.trainable]
         return map(self._edition.read, self._without(weights, self._local))
 
-    def _sizes_by_rank(self) -> list[list[int]]:
-        return objects.allgather_object([len(part) for part in self._parts()], "keras.built")
+    def _built_alike(self) -> list[bool]:
+        """For each part, whether all ranks have equally many variables in it."""
+        by_rank = objects.allgather_object([len(part) for part in self._parts()], "keras.built")
+        return [len(set(counts)) == 1 for counts in zip(*by_rank, strict=False)]
 
     def _parts(self) -> list[list[Any]]:
+        """The weights, and then each optimizer's variables."""
         weights = self._weights()
         local = [weight for weight in weights if self._identity(weight) in self._local]
         metrics = [variable for metric in self._model.metrics for variable in metric.variables]

@@ -58,7 +58,7 @@ def broadcast_global_variables(root_rank: int) -> None:
             "callbacks.BroadcastGlobalVariablesCallback to fit instead."
         )
     operation = _edition.backend.roundel.broadcast_global_variables(root_rank)
-    _edition.keras.backend.get_session().run(operation)
+    _edition.keras.src.backend.get_session().run(operation)
 
 
 def _run(collective: str, value: Any, **arguments: Any) -> Any:

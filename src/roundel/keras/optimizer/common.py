@@ -55,6 +55,10 @@ class Reducer:
         history = self.exchange.history(gradients, variables)
         self._history = dict(zip(map(self.exchange.identity, variables), history, strict=True))
 
+    def note_all(self, variables: Sequence[Any], past: Reduced) -> None:
+        """The same for gradients that the optimizer has computed, whose past it knows."""
+        self._history = dict.fromkeys(map(self.exchange.identity, variables), past)
+
     def history_of(self, variable: Any) -> Reduced:
         reduced = self._history.get(self.exchange.identity(variable), Reduced.NO)
         # Such a "gradient" is the variable's next value, so it is averaged whatever the op.

@@ -13,6 +13,7 @@ from roundel.exchange import Reduced
 from roundel.keras.optimizer.common import CallableList, Distributed, Reducer
 from roundel.tensorflow.accumulation import Accumulator
 from roundel.tensorflow.exchange import TensorFlowExchange
+from roundel.tensorflow.tape import DistributedTape
 
 Pairs = Iterable[tuple[Any, Any]]
 
@@ -76,7 +77,8 @@ class Stepper(Distributed):
                 raise ValueError("Only a legacy optimizer takes grad_loss. Scale the loss instead.")
             gradients, variables = _unzipped(pairs)
             if outermost:
-                gradients = self._reduced_ahead(gradients, variables)
+                past = Reduced.YES if isinstance(tape, DistributedTape) else Reduced.NO
+                gradients = self._reduced_ahead(gradients, variables, past)
             return list(zip(gradients, variables, strict=True))
 
     def get_gradients(self, loss: Any, params: Any) -> list[Any]:
@@ -84,7 +86,7 @@ class Stepper(Distributed):
         with self._reducer.entered() as outermost:
             gradients = list(self._plain_methods().get_gradients(loss, params))
             if outermost:
-                gradients = self._reduced_ahead(gradients, tf.nest.flatten(params))
+                gradients = self._reduced_ahead(gradients, tf.nest.flatten(params), Reduced.NO)
             return gradients
 
     def apply_gradients(self, grads_and_vars: Pairs, *args: Any, **kwargs: Any) -> Any:
@@ -110,15 +112,18 @@ class Stepper(Distributed):
                 with tf.control_dependencies([] if done is None else [done]):
                     return iterations.read_value()
 
-            return tf.cond(
-                due,
-                lambda: count_after(apply(self._agreed(reduced(), variables))),
-                lambda: count_after(iterations.assign_add(1)),
-            )
+            def step() -> tf.Tensor:
+                # Keras wants all of them from one graph, and some may be from outside this branch.
+                ready = self._agreed(reduced(), variables)
+                return count_after(apply([g if g is None else tf.identity(g) for g in ready]))
 
-    def _reduced_ahead(self, gradients: list[Any], variables: list[Any]) -> list[Any]:
+            return tf.cond(due, step, lambda: count_after(iterations.assign_add(1)))
+
+    def _reduced_ahead(
+        self, gradients: list[Any], variables: list[Any], past: Reduced
+    ) -> list[Any]:
         reducer = self._reducer
-        reducer.note(gradients, variables)
+        reducer.note_all(variables, past)
         if reducer.accumulator is None:
             gradients = reducer.combine(gradients, variables)
         else:

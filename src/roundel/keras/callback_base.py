@@ -17,11 +17,10 @@ class Callback(_Callback):
     _is_collective = False
     _local_variables: Sequence[Any] = ()
 
-    def _implements_train_batch_hooks(self) -> bool:
-        return True
+    if not editions.default().is_keras_2:  # Keras 2 asks these of every callback.
 
-    def _implements_test_batch_hooks(self) -> bool:
-        return getattr(super(), "_implements_test_batch_hooks", lambda: True)()
+        def _implements_train_batch_hooks(self) -> bool:
+            return True
 
-    def _implements_predict_batch_hooks(self) -> bool:
-        return getattr(super(), "_implements_predict_batch_hooks", lambda: True)()
+        _implements_test_batch_hooks = _implements_train_batch_hooks
+        _implements_predict_batch_hooks = _implements_train_batch_hooks
