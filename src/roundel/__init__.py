@@ -3,7 +3,6 @@
 from roundel import basics, installation
 from roundel._version import __version__
 from roundel.arrays import (
-    Compression,
     allgather,
     allgather_async,
     allreduce,
@@ -33,7 +32,6 @@ from roundel.launch import run
 from roundel.objects import allgather_object, broadcast_object
 
 __all__ = [
-    "Compression",
     "__version__",
     "allgather",
     "allgather_async",

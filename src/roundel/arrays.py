@@ -1,12 +1,11 @@
 """The collectives on NumPy arrays."""
 
-from typing import Any, ClassVar, cast
+from typing import Any, cast
 
 import numpy as np
 
 from roundel import _core
 from roundel.collectives import Collectives
-from roundel.compression import CoreCompressor, NoneCompressor
 
 Array = np.ndarray[Any, np.dtype[Any]]
 
@@ -43,28 +42,6 @@ class _ArrayCollectives(Collectives[Array]):
 
     def from_counts(self, counts: list[int]) -> Array:
         return np.array(counts, np.int32)
-
-
-class _Narrowing(CoreCompressor):
-    @classmethod
-    def compress(cls, tensor: Array) -> tuple[Array, Any]:
-        return tensor.astype(cls.wire) if tensor.dtype.kind == "f" else tensor, tensor.dtype
-
-    @classmethod
-    def decompress(cls, tensor: Array, ctx: Any) -> Array:
-        return tensor.astype(ctx, copy=False)
-
-
-class Compression:
-    """What `compression=` takes: floating-point arrays travel as this type."""
-
-    none = NoneCompressor
-
-    class fp16(_Narrowing):
-        wire: ClassVar[str] = "float16"
-
-    class bf16(_Narrowing):
-        wire: ClassVar[str] = "bfloat16"
 
 
 _collectives = _ArrayCollectives()

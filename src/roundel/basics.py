@@ -1,6 +1,7 @@
 """The names that every framework's module offers unchanged."""
 
 from roundel.collectives import barrier
+from roundel.compression import Compression
 from roundel.errors import HorovodInternalError, MismatchError, PeerLostError, ShutdownError
 from roundel.reduce_ops import Adasum, Average, Max, Min, Product, Sum
 from roundel.runtime.features import (
@@ -36,6 +37,7 @@ from roundel.runtime.state import (
 __all__ = [
     "Adasum",
     "Average",
+    "Compression",
     "HorovodInternalError",
     "Max",
     "Min",

@@ -1,5 +1,6 @@
 """Sending floating-point tensors in a narrower type."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
@@ -33,6 +34,41 @@ class CoreCompressor(Compressor):
     """A change of type that the core makes while it copies, so `compress` need not be called."""
 
     wire: ClassVar[str]
+
+    @classmethod
+    def compress(cls, tensor: Any) -> tuple[Any, Any]:
+        # Every framework's floating-point types, and no others, have this in their names.
+        return convert(tensor, cls.wire) if "float" in str(tensor.dtype) else tensor, tensor.dtype
+
+    @classmethod
+    def decompress(cls, tensor: Any, ctx: Any) -> Any:
+        return tensor if tensor.dtype == ctx else convert(tensor, ctx)
+
+
+class FP16Compressor(CoreCompressor):
+    """Sends floating-point tensors as float16. Values beyond 65504 become infinite."""
+
+    wire: ClassVar[str] = "float16"
+
+
+class BF16Compressor(CoreCompressor):
+    """Sends floating-point tensors as bfloat16: float32's range, with 8 bits of precision."""
+
+    wire: ClassVar[str] = "bfloat16"
+
+
+class Compression:
+    """What `compression=` takes."""
+
+    none = NoneCompressor
+    fp16 = FP16Compressor
+    bf16 = BF16Compressor
+
+
+@functools.singledispatch
+def convert(tensor: Any, dtype: Any) -> Any:
+    """To a type or its name. A framework without `astype` registers its own way."""
+    return tensor.astype(dtype)
 
 
 def wire_of(compression: Any) -> str | None:

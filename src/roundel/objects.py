@@ -1,12 +1,13 @@
 """Collectives on arbitrary Python objects, which travel by cloudpickle between trusted ranks."""
 
 import pickle
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from roundel import arrays
-from roundel.errors import HorovodInternalError
+from roundel.errors import HorovodInternalError, MismatchError
 from roundel.runtime import state
 from roundel.runtime.process_sets import ProcessSet, global_process_set
 
@@ -44,6 +45,17 @@ def allgather_object_in(process_set: ProcessSet, obj: Any, name: str | None) -> 
     _check_pickled(failure, [process_set.ranks[m] for m in np.flatnonzero(lengths == _UNPICKLABLE)])
     pieces = np.split(arrays.allgather(data, name, process_set), np.cumsum(lengths)[:-1])
     return [pickle.loads(piece.data) for piece in pieces]
+
+
+def check_same_names(names: Sequence[set[str]], hint: str = "") -> None:
+    """Raise unless the parameters that each rank is to broadcast have the same names."""
+    for rank, theirs in enumerate(names):
+        if odd := sorted(theirs ^ names[0]):
+            holder, other = (rank, 0) if odd[0] in theirs else (0, rank)
+            raise MismatchError(
+                f"broadcast_parameters: rank {holder} has {odd[0]!r} and rank {other} does not "
+                f"({len(odd)} names differ). Build the same model on every rank.{hint}"
+            )
 
 
 def _pickled(obj: Any) -> tuple[arrays.Array, arrays.Array, Exception | None]:

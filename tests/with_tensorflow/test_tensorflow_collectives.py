@@ -121,6 +121,9 @@ def sparse_and_compressed(mode):
         compress = staticmethod(lambda tensor: (tensor * 2, 4))
         decompress = staticmethod(lambda tensor, ctx: tensor / ctx)
 
+    class Rounding(hvd.Compression.fp16):
+        """A subclass runs its own functions, instead of leaving the work to the core."""
+
     def reduce(x):
         tall = tf.IndexedSlices(x, tf.constant([rank, 7]), tf.constant([9, 3]))
         short = tf.IndexedSlices(x[:1], tf.constant([0], tf.int64), tf.constant([2, 3]))
@@ -128,6 +131,7 @@ def sparse_and_compressed(mode):
         return [
             *map(tf.convert_to_tensor, [hvd.allreduce(tall), *mixed]),
             hvd.allreduce(x + 1e-4 + 1, op=hvd.Max, compression=hvd.Compression.fp16),
+            hvd.allreduce(x + 1e-4 + 1, op=hvd.Max, compression=Rounding),
             hvd.allreduce(x, op=hvd.Sum, compression=Doubling),
         ]
 
@@ -136,7 +140,14 @@ def sparse_and_compressed(mode):
     for r, x in enumerate(inputs):
         tall[[r, 7]] += x
     total = sum(inputs)
-    expected = [tall / size, tall, total, total * [[1], [0]], np.max(inputs, 0) + 1, total / 2]
+    expected = [
+        tall / size,
+        tall,
+        total,
+        total * [[1], [0]],
+        *[np.max(inputs, 0) + 1] * 2,
+        total / 2,
+    ]
     assert_same(evaluate(mode, reduce, inputs[rank]), expected)
 
 

@@ -1,3 +1,3 @@
-from roundel.mxnet.compression import Compression, Compressor, FP16Compressor, NoneCompressor
+from roundel.compression import Compression, Compressor, FP16Compressor, NoneCompressor
 
 __all__ = ["Compression", "Compressor", "FP16Compressor", "NoneCompressor"]

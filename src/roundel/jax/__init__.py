@@ -3,7 +3,6 @@
 from roundel import basics
 from roundel.basics import *
 from roundel.collectives import join
-from roundel.jax.compression import Compression
 from roundel.jax.ops import (
     allgather,
     allreduce,
@@ -16,7 +15,6 @@ from roundel.jax.optimizer import DistributedOptimizer
 from roundel.objects import allgather_object, broadcast_object
 
 __all__ = [
-    "Compression",
     "DistributedOptimizer",
     "allgather",
     "allgather_object",

@@ -2,7 +2,6 @@
 
 from roundel import basics
 from roundel.basics import *
-from roundel.mxnet.compression import Compression
 from roundel.mxnet.ops import (
     allgather,
     allgather_object,
@@ -24,7 +23,6 @@ from roundel.mxnet.pending import shutdown as shutdown
 from roundel.mxnet.trainer import DistributedTrainer
 
 __all__ = [
-    "Compression",
     "DistributedOptimizer",
     "DistributedTrainer",
     "allgather",

@@ -11,6 +11,7 @@ from mxnet.ndarray import NDArray
 from roundel.mxnet import ops
 from roundel.mxnet.adapter import collectives, copy_into
 from roundel.mxnet.errors import MismatchError, as_mxnet_errors
+from roundel.objects import check_same_names
 
 
 class _Outline(NamedTuple):
@@ -41,7 +42,9 @@ def broadcast_parameters(params: Any, root_rank: int = 0, prefix: str | None = N
     outlines = ops.allgather_object(
         {name: _outline_of(value) for name, value in named.items()}, f"{prefix}parameters"
     )
-    _check_same_names(outlines)
+    with as_mxnet_errors():
+        hint = " Give it a prefix if the ranks have built different blocks before."
+        check_same_names([set(each) for each in outlines], hint)
     shapes = {name: _agreed_shape(name, [each[name] for each in outlines]) for name in named}
     for name, value in named.items():
         title = f"{prefix}{name}"
@@ -93,17 +96,6 @@ def _outline_of(value: Any) -> _Outline:
     if isinstance(value, Parameter) and not deferred:
         value = value.list_data()[0]  # MXNet explains, if it was never initialised.
     return _Outline(str(np.dtype(value.dtype)), value.shape, deferred)
-
-
-def _check_same_names(outlines: Sequence[dict[str, _Outline]]) -> None:
-    for rank, theirs in enumerate(outlines):
-        if odd := sorted(theirs.keys() ^ outlines[0].keys()):
-            holder, other = (rank, 0) if odd[0] in theirs else (0, rank)
-            raise MismatchError(
-                f"broadcast_parameters: rank {holder} has {odd[0]!r} and rank {other} does not "
-                f"({len(odd)} names differ). Build the same model on every rank, and give it a "
-                "prefix if the ranks have built different blocks before."
-            )
 
 
 def _agreed_shape(name: str, outlines: Sequence[_Outline]) -> tuple[int, ...] | None:

@@ -2,7 +2,6 @@
 
 from roundel import basics
 from roundel.basics import *
-from roundel.tensorflow.compression import Compression
 from roundel.tensorflow.normalization import SyncBatchNormalization
 from roundel.tensorflow.ops import (
     allgather,
@@ -34,7 +33,6 @@ from roundel.tensorflow.variables import (
 
 __all__ = [
     "BroadcastGlobalVariablesHook",
-    "Compression",
     "DistributedGradientTape",
     "DistributedOptimizer",
     "PartialDistributedGradientTape",

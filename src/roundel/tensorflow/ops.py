@@ -12,12 +12,15 @@ import tensorflow as tf
 
 from roundel._core import ALLGATHER, ALLREDUCE, ALLTOALL, BROADCAST, GROUPED, JOIN, REDUCESCATTER
 from roundel.collectives.gradients import Call
-from roundel.compression import NoneCompressor, run_compressed
+from roundel.compression import NoneCompressor, convert, run_compressed
 from roundel.reduce_ops import Average, Sum, resolve_op
 from roundel.runtime import state
 from roundel.runtime.process_sets import ProcessSet, global_process_set, id_of
 from roundel.tensorflow import gradients as gradients  # Importing it registers them.
 from roundel.tensorflow import nodes
+
+for _kind in (tf.Tensor, tf.Variable, tf.IndexedSlices):
+    convert.register(_kind, tf.cast)
 
 
 def allreduce(

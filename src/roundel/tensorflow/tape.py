@@ -22,7 +22,7 @@ class DistributedTape(tf.GradientTape):
     def __init__(self, wrapped: tf.GradientTape, exchange: TensorFlowExchange) -> None:
         if not isinstance(wrapped, tf.GradientTape):
             raise TypeError(f"Expected a tf.GradientTape, not {type(wrapped)}.")
-        self.__dict__ = vars(wrapped)
+        self.__dict__ = vars(wrapped)  # type: ignore[misc]  # The base class has one.
         # Wrapping again replaces the options. It does not reduce twice.
         self._wrapped: Any = wrapped._wrapped if isinstance(wrapped, DistributedTape) else wrapped
         self._exchange = exchange

@@ -4,7 +4,6 @@ from roundel import basics
 from roundel.basics import *
 from roundel.collectives import join, poll, synchronize
 from roundel.objects import allgather_object, broadcast_object
-from roundel.torch.compression import Compression
 from roundel.torch.ops import (
     allgather,
     allgather_async,
@@ -35,7 +34,6 @@ from roundel.torch.state import broadcast_optimizer_state, broadcast_parameters
 from roundel.torch.sync_batch_norm import SyncBatchNorm
 
 __all__ = [
-    "Compression",
     "DistributedOptimizer",
     "SyncBatchNorm",
     "allgather",

@@ -14,6 +14,7 @@ from roundel.collectives import join as join
 from roundel.collectives import poll as poll
 from roundel.collectives import synchronize as synchronize
 from roundel.collectives.gradients import Call
+from roundel.compression import convert
 from roundel.reduce_ops import Average, Sum
 from roundel.runtime.process_sets import ProcessSet, global_process_set
 from roundel.torch.gradients import differentiable
@@ -21,6 +22,11 @@ from roundel.torch.gradients import differentiable
 
 def _name_of(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
+
+
+@convert.register(Tensor)
+def _convert(tensor: Tensor, dtype: torch.dtype | str) -> Tensor:
+    return tensor.to(getattr(torch, dtype) if isinstance(dtype, str) else dtype)
 
 
 class _TensorCollectives(Collectives[Tensor]):

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from roundel.collectives import synchronize
 from roundel.errors import HorovodInternalError, MismatchError
-from roundel.objects import allgather_object, broadcast_object
+from roundel.objects import allgather_object, broadcast_object, check_same_names
 from roundel.torch import ops
 
 # A parameter group, or a part of an optimizer's state.
@@ -25,14 +25,7 @@ def broadcast_parameters(
     bare ones by position.
     """
     named = _by_name(params)
-    names = allgather_object(set(named), "broadcast_parameters")
-    for rank, theirs in enumerate(names):
-        if odd := sorted(theirs ^ names[0]):
-            holder, other = (rank, 0) if odd[0] in theirs else (0, rank)
-            raise MismatchError(
-                f"broadcast_parameters: rank {holder} has {odd[0]!r} and rank {other} does not "
-                f"({len(odd)} names differ). Build the same model on every rank."
-            )
+    check_same_names(allgather_object(set(named), "broadcast_parameters"))
     _broadcast_all(named, root_rank)
 
 

@@ -10,10 +10,10 @@ from itertools import compress
 
 import torch
 
+from roundel.compression import Compression
 from roundel.reduce_ops import Max, Sum
 from roundel.runtime.process_sets import ProcessSet
 from roundel.torch import ops
-from roundel.torch.compression import Compression
 from roundel.torch.optimizer.checksums import checksum
 from roundel.torch.optimizer.cohort import Method, digest
 from roundel.torch.optimizer.slot import Slot

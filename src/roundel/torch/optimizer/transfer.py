@@ -5,9 +5,9 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from roundel.compression import Compression, wire_of
 from roundel.reduce_ops import Max
 from roundel.torch import ops
-from roundel.torch.compression import Compression, wire_of
 from roundel.torch.optimizer.cohort import Method
 from roundel.torch.optimizer.slot import Slot
 

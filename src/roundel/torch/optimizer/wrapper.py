@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from roundel.compression import Compression
 from roundel.exchange import check_groups, check_predivide_factor, checked_passes, chosen_groups
 from roundel.reduce_ops import Adasum, Average
 from roundel.runtime.process_sets import ProcessSet, global_process_set
-from roundel.torch.compression import Compression
 from roundel.torch.optimizer.adasum import adasum_step, fill_missing_gradients
 from roundel.torch.optimizer.arguments import Groups, checked_names
 from roundel.torch.optimizer.cohort import Method, Policy
