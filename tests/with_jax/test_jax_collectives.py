@@ -248,6 +248,8 @@ def mistakes():
         jax.jit(hvd.allreduce)(wrong).block_until_ready()
     assert jax.jit(hvd.allreduce)(float(hvd.rank())) == 0.5
     for run in MODES.values():
+        with pytest.raises(TypeError, match="name"):
+            run(functools.partial(hvd.allreduce, name=3))(1.0)
         with pytest.raises(NoRowsError):
             run(hvd.allgather)(1.0)
         with pytest.raises(ValueError, match="Random keys cannot be reduced"):

@@ -42,6 +42,8 @@ def stage(call: Call, tensors: Sequence[jax.Array]) -> tuple[list[jax.Array], ea
 
 def static(call: Call) -> Call:
     """The call with plain numbers for its options, since they become part of the program."""
+    if not isinstance(call.name, str | None):
+        raise TypeError(f"name must be a string, not {call.name!r}.")
     as_given = call.detail is None or call.kind == ALLTOALL
     try:
         return call._replace(
