@@ -6,6 +6,7 @@
 #include "backends/carried.h"
 #include "collectives/arguments.h"
 #include "collectives/execute.h"
+#include "kernels/arithmetic.h"
 
 namespace roundel {
 namespace {
@@ -162,6 +163,7 @@ void Engine::execute_next(Lock& lock, const Interrupt* interrupt) {
 
 // Moves the data of the match in `batch_`, and of those that can be fused with it.
 void Engine::transfer(Lock& lock) {
+  const DefaultArithmetic arithmetic;
   const std::shared_ptr<const ProcessSet> set = batch_.front().set;
   if (Match& match = batch_.front(); match.carried) {
     if (!match.mine) return;

@@ -1,7 +1,6 @@
 // The handler blocks. Its calls are chained, so XLA has no other collective to start meanwhile.
 #include "graph/xla.h"
 
-#include <cfenv>
 #include <cstring>
 
 #include "base/system.h"
@@ -82,19 +81,6 @@ Call call_of(const Attributes& attributes) {
           .wire = attributes.text("wire")};
 }
 
-// XLA's threads flush tiny numbers to zero. A peer's may not, and all must get the same bits.
-class DefaultArithmetic {
- public:
-  DefaultArithmetic() {
-    std::fegetenv(&before_);
-    std::fesetenv(FE_DFL_ENV);
-  }
-  ~DefaultArithmetic() { std::fesetenv(&before_); }
-
- private:
-  std::fenv_t before_{};
-};
-
 // A result of another shape than was compiled is received all the same, and thrown away: failing
 // in the middle of a transfer would end the job.
 auto allocator_of(const SmallVector<View, 1>& results) {
@@ -139,7 +125,6 @@ void execute(const ffi::Frame& frame) {
   } else {
     operation->buffers.allocate = allocator_of(results);
   }
-  const DefaultArithmetic arithmetic;
   run(*prepare(call, *operation), operation);
   check_shapes(*operation, results);
 }

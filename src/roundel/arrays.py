@@ -12,7 +12,7 @@ Array = np.ndarray[Any, np.dtype[Any]]
 _USER_DEFINED = 2  # `dtype.isbuiltin` of the types from ml_dtypes.
 
 
-class _ArrayCollectives(Collectives[Array]):
+class ArrayCollectives(Collectives[Array]):
     plain_classes = (np.ndarray,)
 
     def resolve(self, tensor: Any, writable: bool) -> Array:
@@ -44,7 +44,7 @@ class _ArrayCollectives(Collectives[Array]):
         return np.array(counts, np.int32)
 
 
-_collectives = _ArrayCollectives()
+_collectives = ArrayCollectives()
 
 allreduce = _collectives.allreduce
 allreduce_ = _collectives.allreduce_

@@ -239,3 +239,17 @@ def refusals():
 
 def test_bad_arguments_are_refused_with_the_reason(job):
     job(2).run(refusals)
+
+
+def with_one_rank_flushing():
+    tiny = [torch.full((count,), 1e-40) for count in (1, 70_001)]
+    torch.set_flush_denormal(hvd.rank() == 0)
+    try:
+        sums = [hvd.allreduce(tensor, op=hvd.Sum) for tensor in tiny]
+    finally:
+        torch.set_flush_denormal(False)
+    assert all(torch.equal(total, 2 * tensor) for total, tensor in zip(sums, tiny, strict=True))
+
+
+def test_a_threads_floating_point_mode_changes_no_bit(job):
+    job(2).run(with_one_rank_flushing)

@@ -18,7 +18,7 @@ from roundel._core import (
     REDUCESCATTER,
 )
 from roundel.reduce_ops import Average, Sum
-from roundel.runtime.process_sets import ProcessSet
+from roundel.runtime.process_sets import ProcessSet, id_of
 
 T = TypeVar("T")
 
@@ -37,6 +37,19 @@ class Call(NamedTuple):
     @property
     def kind(self) -> int:
         return self.form & KIND_BITS
+
+    def xla_attributes(self) -> dict[str, int | float | str]:
+        """What the core's handler for XLA reads. Numbers have 64 bits."""
+        return {
+            "kind": self.kind,
+            "grouped": self.form & GROUPED,
+            "name": self.name or "",
+            "set_id": id_of(self.process_set),
+            "detail": int(self.detail or 0),
+            "prescale": float(self.prescale),
+            "postscale": float(self.postscale),
+            "wire": self.wire or "",
+        }
 
 
 def check_differentiable(call: Call) -> None:

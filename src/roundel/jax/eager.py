@@ -6,7 +6,7 @@ import jax
 import numpy as np
 
 from roundel._core import GROUPED, WITH_ROWS
-from roundel.arrays import Array, _ArrayCollectives
+from roundel.arrays import Array, ArrayCollectives
 from roundel.collectives.gradients import Call
 from roundel.errors import InvalidArgumentError
 
@@ -16,7 +16,7 @@ _ALIGNMENT = 64  # JAX takes over memory that is aligned so, and copies any othe
 _CHEAP_TO_COPY_BYTES = 64 * 1024
 
 
-class _HostCollectives(_ArrayCollectives):
+class _HostCollectives(ArrayCollectives):
     def empty_like(self, tensor: Array) -> Array:
         if tensor.nbytes <= _CHEAP_TO_COPY_BYTES:
             return np.empty(tensor.shape, tensor.dtype)

@@ -15,7 +15,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 
 from roundel import _core
-from roundel._core import ALLGATHER, ALLREDUCE, ALLTOALL, BROADCAST, GROUPED, REDUCESCATTER
+from roundel._core import ALLGATHER, ALLREDUCE, ALLTOALL, BROADCAST, REDUCESCATTER
 from roundel.collectives.gradients import Call
 from roundel.errors import HorovodInternalError, InvalidArgumentError, MismatchError, NoRowsError
 from roundel.jax import eager, ordering
@@ -134,19 +134,10 @@ def _lower(context: Any, *operands: Any, call: Call, lengths: Sequence[int]) -> 
         avals_in=[ordering.TOKEN_TYPE, *context.avals_in],
         avals_out=[ordering.TOKEN_TYPE, *context.avals_out],
     )
-    token, *results = rule(
-        with_token,
-        context.tokens_in.get(ordering.ORDER),
-        *operands,
-        kind=np.int64(call.kind),
-        grouped=np.int64(call.form & GROUPED),
-        name=call.name or "",
-        set_id=np.int64(id_of(call.process_set)),
-        detail=np.int64(call.detail or 0),
-        prescale=np.float64(call.prescale),
-        postscale=np.float64(call.postscale),
-        wire=call.wire or "",
-    )
+    widen: dict[type, Any] = {int: np.int64, float: np.float64, str: str}
+    attributes = {key: widen[type(value)](value) for key, value in call.xla_attributes().items()}
+    token = context.tokens_in.get(ordering.ORDER)
+    token, *results = rule(with_token, token, *operands, **attributes)
     context.set_tokens_out(mlir.TokenSet({ordering.ORDER: token}))
     return results
 

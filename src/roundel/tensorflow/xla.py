@@ -10,10 +10,9 @@ from tensorflow.compiler.tf2xla.ops import gen_xla_ops
 from tensorflow.python import _pywrap_tfe
 
 from roundel import _core
-from roundel._core import BROADCAST, GROUPED
+from roundel._core import BROADCAST
 from roundel.collectives.gradients import Call
 from roundel.errors import HorovodInternalError
-from roundel.runtime.process_sets import id_of
 
 _FIRST_RELEASE = (2, 21)
 _MODULE_VERSION = 9  # Of XlaCallModule's calling convention.
@@ -164,24 +163,16 @@ def _module(call: Call, operands: Sequence[tf.Tensor]) -> str:
 
 def _describe(call: Call) -> str:
     # Set apart, because an ordinary node of the same name may be running at the same time.
-    name = f"xla/{call.name}" if call.name else ""
-    integers = {
-        "kind": call.kind,
-        "grouped": call.form & GROUPED,
-        "set_id": id_of(call.process_set),
-        "detail": call.detail,
-    }
-    reals = {"prescale": call.prescale, "postscale": call.postscale}
-    texts = {"name": name, "wire": call.wire or ""}
-    return ", ".join(
-        [f"{key} = {int(value)} : i64" for key, value in integers.items()]
-        + [f"{key} = 0x{struct.pack('>d', value).hex()} : f64" for key, value in reals.items()]
-        + [f'{key} = "{_escaped(value)}"' for key, value in texts.items()]
+    attributes = call._replace(name=call.name and f"xla/{call.name}").xla_attributes()
+    return ", ".join(f"{key} = {_literal(value)}" for key, value in attributes.items())
+
+
+def _literal(value: int | float | str) -> str:
+    if isinstance(value, str):
+        return '"' + "".join(f"\\{byte:02X}" for byte in value.encode()) + '"'
+    return (
+        f"{value} : i64" if isinstance(value, int) else f"0x{struct.pack('>d', value).hex()} : f64"
     )
-
-
-def _escaped(text: str) -> str:
-    return "".join(f"\\{byte:02X}" for byte in text.encode())
 
 
 def _alias(index: int) -> str:
