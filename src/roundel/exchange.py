@@ -99,6 +99,13 @@ class Exchange(ABC, Generic[T]):
     def nothing(self) -> T:
         """A tensor of shape (0,)."""
 
+    def gap(self, gradient: Any, after: Sequence[Any]) -> T:
+        """Keeps the place in a bucket of a gradient that is None or sparse, and tells which.
+
+        A framework that `overlaps` must not have it ready before the gradients in `after`.
+        """
+        return self.nothing()
+
     @abstractmethod
     def is_variable(self, candidate: object) -> bool: ...
 
@@ -186,12 +193,15 @@ class Exchange(ABC, Generic[T]):
                     results[position] = self.densify(results[position])
         sparse = [position for position in positions if self.is_sparse(results[position])]
         dense = {position for position in positions if results[position] is not None} - {*sparse}
+        given = [results[position] for position in positions if results[position] is not None]
         factor = self.options.gradient_predivide_factor
         for number, bucket in enumerate(self._buckets([variables[p] for p in positions])):
             members = [positions[index] for index in bucket]
             # A gap keeps its place, so ranks that differ in their gaps get an error: they neither
             # hang nor combine the gradients of different variables.
-            tensors = [results[p] if p in dense else self.nothing() for p in members]
+            # A bucket of gaps alone must not start in a step that fails for want of a batch.
+            after = given if dense.isdisjoint(members) else []
+            tensors = [results[p] if p in dense else self.gap(results[p], after) for p in members]
             reduced = self.allreduce(tensors, f"{name}_{number}", op, 1 / factor, factor)
             for position, gradient in zip(members, reduced, strict=True):
                 if position in dense:

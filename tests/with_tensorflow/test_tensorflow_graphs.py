@@ -3,6 +3,7 @@
 import importlib
 import os
 import random
+import time
 
 import numpy as np
 import pytest
@@ -137,6 +138,34 @@ def uneven_steps():
 
 def test_join_comes_between_a_functions_collectives(job):
     assert job(2).run(uneven_steps) == [{(2, 2)}, {(2, 1, 2)}]
+
+
+def nested_joins():
+    weight = tf.Variable(1.0)
+
+    def late(x):
+        wait = lambda x: time.sleep(0.05 * (hvd.rank() == 0)) or x  # noqa: E731
+        return tf.numpy_function(wait, [x], x.dtype, stateful=False)
+
+    def total(x, name):
+        return hvd.allreduce(x * weight, op=hvd.Sum, name=name)
+
+    def join_in_a_branch(x):
+        before = total(late(x), "before")
+        tf.cond(weight > 0, hvd.join, lambda: 0)
+        return before, total(x, "after")
+
+    def join_between_calls(x):
+        before = tf.function(total, autograph=False)(late(x), "before")
+        hvd.join()
+        return before, tf.function(total, autograph=False)(x, "after")
+
+    for function in (join_in_a_branch, join_between_calls):
+        assert_same(evaluate("function", function, np.float32(1)), [2, 2])
+
+
+def test_join_keeps_its_place_among_branches_and_calls(job):
+    job(2).run(nested_joins)
 
 
 def across_generations():

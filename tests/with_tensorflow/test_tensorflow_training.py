@@ -1,5 +1,6 @@
 """Several ranks reach the weights that one process reaches on the combined batch."""
 
+import time
 import types
 
 import numpy as np
@@ -141,6 +142,65 @@ def test_the_tapes_interface(job):
     job(2).run(tape_interface)
 
 
+def different_tables():
+    tables = [tf.Variable([1.0, 2.0]) for _ in range(2)]
+    with tf.GradientTape() as tape:
+        loss = tf.gather(tables[hvd.rank()], [0])
+    with pytest.raises(tf.errors.FailedPreconditionError, match="disagree on the shape"):
+        hvd.DistributedGradientTape(tape).gradient(loss, tables)
+
+
+def test_the_sparse_gradients_of_different_variables_do_not_pair(job):
+    job(2).run(different_tables)
+
+
+def two_tapes():
+    weights = [tf.Variable(1.0), tf.Variable(1.0)]
+
+    def gradient(number, factor):
+        with tf.name_scope(f"player{number}_of_rank{hvd.rank()}"):
+            with tf.GradientTape() as tape:
+                loss = weights[number] * factor
+            tape = hvd.DistributedGradientTape(tape)
+            return tape.gradient(loss, weights[number], use_generic_names=True)
+
+    @tf.function
+    def step(factors):
+        return [gradient(number, factors[number]) for number in range(2)]
+
+    for _ in range(10):
+        assert list(map(float, step(tf.constant([1.0, 10.0])))) == [1, 10]
+
+
+def test_two_tapes_with_generic_names_stay_apart(job):
+    job(2).run(two_tapes)
+
+
+def end_of_data():
+    table, unused = tf.Variable([1.0, 2.0]), tf.Variable(1.0)
+
+    def no_batch():
+        time.sleep(0.05)
+        raise StopIteration
+
+    def step(unconnected):
+        words = tf.numpy_function(no_batch, [], tf.int32)
+        with tf.GradientTape() as tape:
+            loss = tf.gather(table, words)
+        tape = hvd.DistributedGradientTape(tape, groups=2)
+        return tape.gradient(loss, [table, unused], unconnected_gradients=unconnected)
+
+    for unconnected in ("none", "zero"):
+        if hvd.rank() == 0:  # A node that started here would wait for ever.
+            with pytest.raises(tf.errors.OutOfRangeError):
+                tf.function(step, autograph=False)(unconnected)
+        hvd.allreduce(1.0)
+
+
+def test_a_step_that_gets_no_batch_starts_no_reduction(job):
+    job(2).run(end_of_data)
+
+
 def train_in_session(minimize, batches, shared):
     with tf.Graph().as_default():
         model, words = Model(hvd.rank() if shared else 0), v1.placeholder(tf.int64, [None])
@@ -200,6 +260,82 @@ def test_the_v1_optimizer(job, size):
     job(size).run(v1_optimizers)
 
 
+def descent(**options):
+    return hvd.DistributedOptimizer(v1.train.GradientDescentOptimizer(1.0), **options)
+
+
+def gradients_from_elsewhere():
+    slope = hvd.rank() + 1.0
+    with tf.Graph().as_default() as graph, v1.Session() as session:
+        a, b = v1.Variable(0.0), v1.Variable(0.0)
+        optimizer = descent()
+        scaling = v1.mixed_precision.MixedPrecisionLossScaleOptimizer(optimizer, "dynamic")
+        steps = [scaling.minimize(a * slope, var_list=[a])]
+        assert [op.type for op in graph.get_operations()].count("RoundelCollective") == 1
+        assert "RoundelCollective" not in str(graph.as_graph_def().library)
+        for weight in (a, b):
+            steps.append(
+                optimizer.apply_gradients([(*tf.gradients(weight * slope, weight), weight)])
+            )
+        session.run(v1.global_variables_initializer())
+        for step in steps:
+            session.run(step)
+        assert session.run([a, b]) == [-3, -1.5]
+
+    weight, optimizer = tf.Variable(0.0), descent(op=hvd.Sum)
+    optimizer.minimize(lambda: weight * slope, var_list=[weight])
+    optimizer.apply_gradients([(tf.constant(slope), weight)])
+    [(gradient, _)] = optimizer.compute_gradients(lambda: weight * slope, [weight])
+    optimizer.apply_gradients([(gradient * 2, weight)])
+    assert float(weight) == -12
+
+
+def test_the_v1_optimizer_reduces_what_it_has_not_computed(job):
+    job(2).run(gradients_from_elsewhere)
+
+
+def two_players():
+    for op, expected in [(hvd.Sum, -4), (hvd.Adasum, -2)]:
+        with tf.Graph().as_default(), v1.Session() as session:
+            weights = [v1.Variable([0.0, 0.0]) for _ in range(2)]
+            optimizer = descent(op=op, backward_passes_per_step=2)
+            slope = np.float32([1, 1] if op == hvd.Sum else np.eye(2)[hvd.rank()])
+            pairs = [optimizer.compute_gradients(w * slope, [w]) for w in weights]
+            steps = [optimizer.apply_gradients(each) for each in pairs]
+            session.run(v1.global_variables_initializer())
+            for step in steps * 2:
+                session.run(step)
+            assert np.ravel(session.run(weights)).tolist() == [expected] * 4
+
+
+def test_one_v1_optimizer_counts_passes_for_each_list_of_variables(job):
+    job(2).run(two_players)
+
+
+def checkpoint(folder):
+    def fresh():
+        weight, optimizer = tf.Variable(0.0), hvd.DistributedOptimizer(v1.train.AdamOptimizer(0.1))
+
+        def step():
+            optimizer.minimize(lambda: (weight - hvd.rank()) ** 2, var_list=[weight])
+            return float(weight)
+
+        return tf.train.Checkpoint(weight=weight, optimizer=optimizer), step
+
+    state, step = fresh()
+    step()
+    path = state.write(f"{folder}/{hvd.rank()}")
+    expected = step()
+    state, step = fresh()
+    status = state.read(path)
+    assert step() == expected
+    status.assert_consumed()
+
+
+def test_a_checkpoint_holds_the_v1_optimizers_state(job, tmp_path):
+    job(2).run(checkpoint, tmp_path)
+
+
 def v1_adasum():
     slope = np.float32([1, hvd.rank()])
     with tf.Graph().as_default(), v1.Session() as session:
@@ -238,6 +374,20 @@ def tape_and_optimizer():
 
 def test_what_the_tape_has_summed_is_not_summed_again(job):
     assert job(2).run(tape_and_optimizer) == [[(-3, 1), (-3, 3)]] * 2
+
+
+def persistent_tape_and_optimizer():
+    weight, optimizer = tf.Variable(0.0), descent(op=hvd.Sum)
+    with tf.GradientTape(persistent=True) as tape:
+        loss = weight * (hvd.rank() + 1)
+    tape = hvd.DistributedGradientTape(tape, op=hvd.Sum)
+    for gradient in reversed([tape.gradient(loss, weight) for _ in range(2)]):
+        optimizer.apply_gradients([(gradient, weight)])
+    assert float(weight) == -6
+
+
+def test_a_tapes_several_gradients_are_each_summed_once(job):
+    job(2).run(persistent_tape_and_optimizer)
 
 
 def batch_normalization():

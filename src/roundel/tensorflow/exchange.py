@@ -11,8 +11,27 @@ from roundel.exchange import Exchange, Options, Reduced
 from roundel.tensorflow import ops
 from roundel.tensorflow.variables import size_in_bytes
 
-# By a variable's identity, the gradient that was last reduced for it ahead of an optimizer.
-_reduced_early: dict[int, weakref.ref[Any]] = {}
+
+class _Early:
+    """The gradients that have been reduced for one variable ahead of an optimizer."""
+
+    def __init__(self) -> None:
+        self._alive: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self._awaited: int | None = None  # The id of the latest, until an optimizer takes it.
+
+    def add(self, gradient: object) -> None:
+        self._awaited = id(gradient)
+        self._alive[self._awaited] = gradient
+
+    def take(self, gradient: object) -> Reduced:
+        if id(gradient) not in self._alive:
+            return Reduced.NO if self._awaited is None else Reduced.PROBABLY
+        if id(gradient) == self._awaited:
+            self._awaited = None
+        return Reduced.YES
+
+
+_reduced_early: dict[int, _Early] = {}  # By a variable's identity.
 
 
 def _anchor(variable: object) -> object:
@@ -43,10 +62,25 @@ class TensorFlowExchange(Exchange[tf.Tensor]):
             identity = self.identity(variable)
             if identity not in _reduced_early:
                 weakref.finalize(_anchor(variable), _reduced_early.pop, identity, None)
-            _reduced_early[identity] = weakref.ref(gradient)
+                _reduced_early[identity] = _Early()
+            _reduced_early[identity].add(gradient)
 
     def history(self, gradients: Sequence[Any], variables: Sequence[Any]) -> list[Reduced]:
-        return [_past_of(g, self.identity(v)) for g, v in zip(gradients, variables, strict=True)]
+        records = [_reduced_early.get(self.identity(variable)) for variable in variables]
+        return [r.take(g) if r else Reduced.NO for r, g in zip(records, gradients, strict=True)]
+
+    def reduce(
+        self,
+        gradients: Sequence[Any],
+        variables: Sequence[Any],
+        name: str,
+        history: Sequence[Reduced] | None = None,
+    ) -> list[Any]:
+        if not self._ignore_name_scope or tf.executing_eagerly():
+            return super().reduce(gradients, variables, name, history)
+        # Outside all scopes, TensorFlow numbers the nodes of one graph's several reductions.
+        with tf.compat.v1.get_default_graph().name_scope(None):
+            return super().reduce(gradients, variables, name, history)
 
     def allreduce(
         self, tensors: Sequence[tf.Tensor], name: str, op: int, prescale: float, postscale: float
@@ -76,6 +110,10 @@ class TensorFlowExchange(Exchange[tf.Tensor]):
     def nothing(self) -> tf.Tensor:
         return tf.zeros([0])
 
+    def gap(self, gradient: Any, after: Sequence[Any]) -> tf.Tensor:
+        with tf.control_dependencies(after):
+            return self.nothing() if gradient is None else tf.zeros([0, 0])
+
     def is_variable(self, candidate: object) -> bool:
         return isinstance(candidate, tf.Variable) or hasattr(candidate, "assign_add")
 
@@ -93,17 +131,3 @@ class TensorFlowExchange(Exchange[tf.Tensor]):
 
     def densify(self, gradient: tf.IndexedSlices) -> tf.Tensor:
         return tf.convert_to_tensor(gradient)
-
-
-def _applied() -> None:
-    """Stands in for a gradient that its optimizer has taken."""
-
-
-def _past_of(gradient: object, identity: int) -> Reduced:
-    reduced = _reduced_early.get(identity)
-    if reduced is None or reduced() is _applied:
-        return Reduced.NO
-    if gradient is None or reduced() is not gradient:
-        return Reduced.PROBABLY
-    _reduced_early[identity] = weakref.ref(_applied)
-    return Reduced.YES

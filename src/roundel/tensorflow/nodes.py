@@ -47,20 +47,18 @@ def submit(
         raise NoRowsError(f"{name}: a 0-d tensor has no rows. Reshape it to (1,) first.")
     if registration.is_compiling_with_xla():
         return xla.submit(call, inputs)
-    graph = tf.compat.v1.get_default_graph()
-    with tf.control_dependencies(_predecessors(graph, call)):
-        results, rows = _apply(
-            call,
-            inputs,
-            pair_by="leaf" if ignore_name_scope else "node",
-            key="",
-            # A v1 graph runs several iterations of a loop at once.
-            per_iteration=int(not tf.compat.v1.executing_eagerly_outside_functions()),
-            name=name,
-        )
     if call.kind == JOIN:
-        graph.add_to_collection(_JOINS, rows.op)
-    else:
+        registration.order_around_next_collective()
+    results, rows = _apply(
+        call,
+        inputs,
+        pair_by="leaf" if ignore_name_scope else "node",
+        key="",
+        # A v1 graph runs several iterations of a loop at once.
+        per_iteration=int(not tf.compat.v1.executing_eagerly_outside_functions()),
+        name=name,
+    )
+    if call.kind != JOIN:
         registration.run_independently(rows.op)
     for result, tensor in zip(results, inputs, strict=True):
         keeps_rows = call.kind <= BROADCAST or tensor.shape.rank is None
@@ -126,19 +124,6 @@ def _node_name(call: Call, tensors: Sequence[Any]) -> str:
     title = f"Horovod{'Grouped' if call.form & GROUPED else ''}{_TITLES[call.kind]}"
     source = getattr(tensors[0], "name", None) if tensors else None
     return f"{title}_{re.sub(r'[^A-Za-z0-9_]', '_', source)}" if source else title
-
-
-# A collection's key that is not text is left out of saved graphs.
-_JOINS = object()
-
-
-def _predecessors(graph: tf.Graph, call: Call) -> list[tf.Operation]:
-    """A join divides a function's collectives into those before and those after it."""
-    if not graph.building_function:
-        return []
-    if call.kind == JOIN:
-        return [op for op in graph.get_operations() if op.type == registration.COLLECTIVE]
-    return [op for op in graph.get_collection(_JOINS) if op.graph is graph][-1:]
 
 
 @functools.cache

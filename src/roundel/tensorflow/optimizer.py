@@ -1,25 +1,31 @@
 """Wraps the optimizers of `tf.compat.v1.train`, and hands Keras' on."""
 
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
 from roundel.compression import NoneCompressor
-from roundel.exchange import Groups, Options, checked_passes, chosen_groups
+from roundel.exchange import Groups, Options, Reduced, checked_passes, chosen_groups
 from roundel.reduce_ops import Adasum, Average
 from roundel.runtime.process_sets import ProcessSet, global_process_set
 from roundel.tensorflow.accumulation import Accumulator, Tally
 from roundel.tensorflow.exchange import TensorFlowExchange
+from roundel.tensorflow.registration import StandInForCheckpoints
 
 Pairs = Iterable[tuple[Any, Any]]
 
+# Clipping and unscaling put only a few nodes between a gradient and what it is made from.
+_NEAREST_ANCESTORS = 200
 
-class _Wrapper(tf.compat.v1.train.Optimizer):
+
+class _Wrapper(StandInForCheckpoints, tf.compat.v1.train.Optimizer):
     def __init__(
         self, optimizer: Any, name: str | None, use_locking: bool, exchange: TensorFlowExchange
     ) -> None:
-        super().__init__(use_locking, name or f"Distributed{type(optimizer).__name__}")
+        StandInForCheckpoints.__init__(self, optimizer)
+        name = name or f"Distributed{type(optimizer).__name__}"
+        tf.compat.v1.train.Optimizer.__init__(self, use_locking, name)
         self._optimizer = optimizer
         self._exchange = exchange
 
@@ -39,51 +45,98 @@ class _Wrapper(tf.compat.v1.train.Optimizer):
     def variables(self, *args: Any, **kwargs: Any) -> Any:
         return self._optimizer.variables(*args, **kwargs)
 
-    def _trackable_children(self, *args: Any, **kwargs: Any) -> Any:
-        return {**super()._trackable_children(*args, **kwargs), "optimizer": self._optimizer}
+    def _create_or_restore_slot_variable(self, *args: Any, **kwargs: Any) -> Any:
+        return self._optimizer._create_or_restore_slot_variable(*args, **kwargs)
+
+
+class _Computed(NamedTuple):
+    gradient: Any
+    due: tf.Tensor | None  # With accumulation, whether this pass is to be applied.
 
 
 class _ReducingOptimizer(_Wrapper):
     """Reduces in `compute_gradients`, so that a program clips what all ranks agree on."""
 
     _agg_helper: Accumulator | None = None
-    _due: tf.Tensor | None = (
-        None  # Whether the last gradients that were computed are to be applied.
-    )
-    _has_reduced = False
+
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self._computed: dict[int, list[_Computed]] = {}  # By the identity of the variable.
 
     def compute_gradients(self, *args: Any, **kwargs: Any) -> Pairs:
         gradients, variables = _unzipped(super().compute_gradients(*args, **kwargs))
-        gradients = self._combine(gradients, variables, None)
-        self._has_reduced = True
+        due, gradients = self._combine(gradients, variables, None)
+        for gradient, identity in zip(
+            gradients, map(self._exchange.identity, variables), strict=True
+        ):
+            earlier = [] if tf.executing_eagerly() else self._computed.get(identity, [])
+            self._computed[identity] = [*earlier, _Computed(gradient, due)]
         return list(zip(gradients, variables, strict=True))
 
     def apply_gradients(
         self, grads_and_vars: Pairs, global_step: Any = None, name: str | None = None
     ) -> Any:
-        gradients, variables = _unzipped(grads_and_vars)
-        if not self._has_reduced:  # They come from `tf.gradients` or a tape.
-            history = self._exchange.history(gradients, variables)
-            gradients = self._combine(gradients, variables, history)
-        pairs = list(zip(gradients, variables, strict=True))
-        if self._due is None:
+        due, pairs = self._reduce_the_rest(*_unzipped(grads_and_vars))
+        if due is None:
             return self._optimizer.apply_gradients(pairs, global_step=global_step, name=name)
 
         def apply() -> tf.Operation:
             return tf.group(self._optimizer.apply_gradients(pairs))
 
-        with tf.control_dependencies([tf.cond(self._due, apply, tf.no_op)]):
+        with tf.control_dependencies([tf.cond(due, apply, tf.no_op)]):
             steps = [] if global_step is None else [global_step.assign_add(1)]
             return tf.group(steps, name=name)
 
-    def _combine(self, gradients: list[Any], variables: list[Any], history: Any) -> list[Any]:
+    def _reduce_the_rest(
+        self, gradients: list[Any], variables: list[Any]
+    ) -> tuple[tf.Tensor | None, Pairs]:
+        """Reduce what does not stem from `compute_gradients`, but from `tf.gradients` or a tape."""
+        history = self._exchange.history(gradients, variables)
+        due, rest = None, []
+        for position, identity in enumerate(map(self._exchange.identity, variables)):
+            take = self._computed.pop if tf.executing_eagerly() else self._computed.get
+            computed = take(identity, [])
+            if origin := _origin_of(gradients[position], computed):
+                due = due if origin.due is None else origin.due
+                continue
+            rest.append(position)
+            if computed and history[position] is Reduced.NO:
+                history[position] = Reduced.PROBABLY
+        if rest:
+            parts = ([each[p] for p in rest] for each in (gradients, variables, history))
+            due_too, reduced = self._combine(*parts)
+            due = due_too if due is None else due
+            for position, gradient in zip(rest, reduced, strict=True):
+                gradients[position] = gradient
+        return due, list(zip(gradients, variables, strict=True))
+
+    def _combine(
+        self, gradients: list[Any], variables: list[Any], history: Any
+    ) -> tuple[tf.Tensor | None, list[Any]]:
         def reduce(sums: list[Any]) -> list[Any]:
             return self._exchange.reduce(sums, variables, "gradients", history)
 
         if self._agg_helper is None:
-            return reduce(gradients)
-        self._due, gradients = self._agg_helper.add(gradients, variables, reduce)
-        return gradients
+            return None, reduce(gradients)
+        return self._agg_helper.add(gradients, variables, reduce)
+
+
+def _origin_of(gradient: Any, computed: list[_Computed]) -> _Computed | None:
+    """The one that a gradient is, or that it is made from."""
+    if not computed:
+        return None
+    if tf.executing_eagerly() and computed[-1].due is not None:
+        return computed[-1]  # Nothing shows its ancestors, and a pass must not count twice.
+    by_id = {id(getattr(each.gradient, "values", each.gradient)): each for each in computed}
+    ancestors = [getattr(gradient, "values", gradient)]
+    for tensor in ancestors:
+        if id(tensor) in by_id:
+            return by_id[id(tensor)]
+        if tf.is_symbolic_tensor(tensor) and len(ancestors) < _NEAREST_ANCESTORS:
+            if tensor.op.type == "Placeholder" and tensor.graph.building_function:
+                ancestors += [outer for outer, inner in tensor.graph.captures if inner is tensor]
+            ancestors += tensor.op.inputs
+    return None
 
 
 class _AdasumOptimizer(_Wrapper):
@@ -92,7 +145,7 @@ class _AdasumOptimizer(_Wrapper):
     def __init__(self, passes: int, *args: Any) -> None:
         super().__init__(*args)
         self._passes = passes
-        self._steps: Tally | None = None
+        self._steps: dict[tuple[int, ...], Tally] = {}  # One optimizer may serve several models.
         self._starts: dict[int, Tally] = {}
 
     def apply_gradients(
@@ -104,8 +157,10 @@ class _AdasumOptimizer(_Wrapper):
             v for g, v in pairs if g is not None and self._exchange.identity(v) not in local
         ]
         starts = [self._start_of(variable) for variable in variables]
-        self._steps = self._steps or Tally([], tf.int32, "adasum_steps")
-        count = self._steps.count_to(self._passes)
+        key = tuple(map(self._exchange.identity, variables))
+        if key not in self._steps:
+            self._steps[key] = Tally([], tf.int32, "adasum_steps")
+        count = self._steps[key].count_to(self._passes)
 
         def remember() -> tf.Operation:
             return tf.group([s.assign(v) for s, v in zip(starts, variables, strict=True)])

@@ -1,5 +1,6 @@
-"""Registers the core's ops with TensorFlow. All that is private to TensorFlow is used here."""
+"""Registers the core's ops with TensorFlow. Doing so takes some of its private interfaces."""
 
+import functools
 from typing import Any
 
 import tensorflow as tf
@@ -12,6 +13,10 @@ from roundel import _core
 
 COLLECTIVE = "RoundelCollective"
 QUERY = "RoundelQuery"
+_MAY_HOLD_COLLECTIVES = {COLLECTIVE, "If", "Case", "While", "StatefulPartitionedCall"}
+
+# Gives an object the place in checkpoints of the one that it wraps.
+StandInForCheckpoints: Any = tf.__internal__.tracking.DelegatingTrackableMixin
 
 
 def _load() -> dict[str, Any]:
@@ -38,6 +43,26 @@ def run_independently(op: tf.Operation) -> None:
     """`tf.function` runs stateful ops in program order. Ranks whose orders differ would hang."""
     if (manager := getattr(op.graph, "experimental_acd_manager", None)) is not None:
         manager.run_independently(op)
+
+
+def order_around_next_collective() -> None:
+    """Divide the collectives of all enclosing functions into those before it and those after it."""
+    graph = tf.compat.v1.get_default_graph()
+    while graph.building_function:
+        start = len(graph.get_operations())
+        graph._add_scope_exit_callback(functools.partial(_divide, graph, start))
+        graph = graph.outer_graph
+
+
+def _divide(graph: tf.Graph, start: int) -> None:
+    """The first node from `start` on is that collective, or the branch, loop or call around it."""
+    operations = graph.get_operations()
+    earlier = [op for op in operations[:start] if op.type in _MAY_HOLD_COLLECTIVES]
+    later = [op for op in operations[start:] if op.type in _MAY_HOLD_COLLECTIVES]
+    if later:
+        later[0]._add_control_inputs(earlier)
+    for op in later[1:]:
+        op._add_control_input(later[0])
 
 
 def is_compiling_with_xla() -> bool:

@@ -48,7 +48,10 @@ class DistributedTape(tf.GradientTape):
         local = type(self._wrapped).gradient(
             self._wrapped, target, variables, output_gradients, unconnected_gradients
         )
-        reduced = self._allreduce_grads(local, variables, use_generic_names)
+        # Some gradients need no batch. A step that fails for want of one must not send them.
+        losses = [loss for loss in tf.nest.flatten(target) if tf.is_symbolic_tensor(loss)]
+        with tf.control_dependencies(losses):
+            reduced = self._allreduce_grads(local, variables, use_generic_names)
         self._exchange.remember(reduced, variables)
         return tf.nest.pack_sequence_as(sources, reduced)
 
