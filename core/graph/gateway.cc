@@ -43,6 +43,12 @@ std::shared_ptr<const Generation> current() {
 // The old slot is left as it is: its lock may be held, and its engine has no threads here.
 void after_fork_in_child() { slot() = new Slot{.mutex = {}, .generation = {}, .forked = true}; }
 
+Code code_of(ErrorKind kind) {
+  if (kind == ErrorKind::Invalid || kind == ErrorKind::NoRows) return kInvalidArgument;
+  const bool precondition = kind == ErrorKind::Mismatch || kind == ErrorKind::NotInitialized;
+  return precondition ? kFailedPrecondition : kUnknown;
+}
+
 std::shared_ptr<Engine> prepare(const Call& call, Operation& operation) {
   const std::shared_ptr<const Generation> generation = current();
   Request& request = operation.request;

@@ -45,6 +45,11 @@ struct Call {
   std::string wire;  // The type in which floating-point tensors travel, if not their own.
 };
 
+// Abseil's status codes, which TensorFlow and XLA share.
+enum Code : int { kOk = 0, kUnknown = 2, kInvalidArgument = 3, kFailedPrecondition = 9 };
+// The one whose exception Horovod's programs catch.
+Code code_of(ErrorKind kind);
+
 // Fills in the request of an operation whose buffers are attached, and returns the engine for it.
 // An operation must not keep that engine alive: its last owner joins the engine's threads.
 std::shared_ptr<Engine> prepare(const Call& call, Operation& operation);

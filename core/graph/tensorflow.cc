@@ -17,13 +17,11 @@ const tf::Api* api = nullptr;
 class Status {
  public:
   Status() = default;
-  Status(tf::Code code, const std::string& message) {
-    api->set_status(*this, code, message.c_str());
-  }
+  Status(Code code, const std::string& message) { api->set_status(*this, code, message.c_str()); }
 
   operator tf::Status*() const { return status_.get(); }
   void check() const {
-    if (api->code(*this) != tf::kOk) throw Error(ErrorKind::Internal, api->message(*this));
+    if (api->code(*this) != kOk) throw Error(ErrorKind::Internal, api->message(*this));
   }
 
  private:
@@ -109,7 +107,7 @@ class Run {
     } catch (const Error& error) {
       api->fail(context_, Status(code_of(error.kind()), concat(title, ": ", error.what())));
     } catch (const std::exception& error) {
-      api->fail(context_, Status(tf::kUnknown, concat(title, ": ", error.what())));
+      api->fail(context_, Status(kUnknown, concat(title, ": ", error.what())));
     }
     finish();
     return false;
@@ -118,13 +116,6 @@ class Run {
   void finish() const { done_(); }
 
  private:
-  // The classes that Horovod's programs catch.
-  static tf::Code code_of(ErrorKind kind) {
-    if (kind == ErrorKind::Invalid || kind == ErrorKind::NoRows) return tf::kInvalidArgument;
-    const bool precondition = kind == ErrorKind::Mismatch || kind == ErrorKind::NotInitialized;
-    return precondition ? tf::kFailedPrecondition : tf::kUnknown;
-  }
-
   // Drops the wrapper, whose reference would keep an input from being reused.
   std::byte* memory_of(tf::Tensor* tensor) const {
     status_.check();
@@ -317,7 +308,7 @@ void define(const char* name, Specs attributes, Specs inputs, Specs outputs) {
     try {
       return new Kernel(Attributes(node));
     } catch (const std::exception& error) {
-      api->fail_construction(node, Status(tf::kInvalidArgument, error.what()));
+      api->fail_construction(node, Status(kInvalidArgument, error.what()));
       return nullptr;
     }
   };

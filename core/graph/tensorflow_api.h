@@ -22,8 +22,6 @@ struct StringView {
   size_t size;
 };
 
-enum Code : int { kOk = 0, kUnknown = 2, kInvalidArgument = 3, kFailedPrecondition = 9 };
-
 class Api {
   // Converts to a pointer to any function.
   struct Symbol {

@@ -129,12 +129,6 @@ void execute(const ffi::Frame& frame) {
   check_shapes(*operation, results);
 }
 
-ffi::Code code_of(ErrorKind kind) {
-  if (kind == ErrorKind::Invalid || kind == ErrorKind::NoRows) return ffi::kInvalidArgument;
-  const bool precondition = kind == ErrorKind::Mismatch || kind == ErrorKind::NotInitialized;
-  return precondition ? ffi::kFailedPrecondition : ffi::kUnknown;
-}
-
 ffi::Failure* handle(ffi::Frame* frame) noexcept {
   if (ffi::Extension* asked = frame->header.extension; asked && asked->kind == ffi::kMetadata) {
     // The oldest version, which is the only one that every XLA with this interface accepts.
@@ -143,7 +137,7 @@ ffi::Failure* handle(ffi::Frame* frame) noexcept {
     metadata.traits = 0;
     return nullptr;
   }
-  const auto failure = [frame](ffi::Code code, const char* message) {
+  const auto failure = [frame](Code code, const char* message) {
     ffi::CreateArguments arguments{.message = message, .code = code};
     return frame->api->create_failure(&arguments);
   };
@@ -153,7 +147,7 @@ ffi::Failure* handle(ffi::Frame* frame) noexcept {
   } catch (const Error& error) {
     return failure(code_of(error.kind()), error.what());
   } catch (const std::exception& error) {
-    return failure(ffi::kUnknown, error.what());
+    return failure(kUnknown, error.what());
   }
 }
 

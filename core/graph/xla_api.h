@@ -13,7 +13,6 @@ struct Frame;
 
 using Handler = Failure*(Frame*);
 
-enum Code : int { kUnknown = 2, kInvalidArgument = 3, kFailedPrecondition = 9 };
 enum Type : int { kInt64 = 5, kFloat64 = 12 };
 enum AttributeKind : int { kScalar = 3, kText = 4 };
 enum ExtensionKind : int { kMetadata = 1 };
@@ -85,14 +84,14 @@ struct AttributeList {
 struct CreateArguments {
   Header header{sizeof(CreateArguments)};
   const char* message = nullptr;
-  Code code = kUnknown;
+  int code = kUnknown;
 };
 
 struct MessageArguments {
   Header header{sizeof(MessageArguments)};
   Failure* failure = nullptr;
   const char* message = nullptr;
-  Code code = kUnknown;
+  int code = kUnknown;
 };
 
 struct DestroyArguments {
