@@ -41,6 +41,7 @@ std::shared_ptr<const Generation> current() {
 }
 
 // The old slot is left as it is: its lock may be held, and its engine has no threads here.
+// NOLINTNEXTLINE(clang-analyzer-cplusplus.NewDeleteLeaks)
 void after_fork_in_child() { slot() = new Slot{.mutex = {}, .generation = {}, .forked = true}; }
 
 Code code_of(ErrorKind kind) {

@@ -19,6 +19,7 @@ class Status {
   Status() = default;
   Status(Code code, const std::string& message) { api->set_status(*this, code, message.c_str()); }
 
+  // NOLINTNEXTLINE(misc-explicit-constructor): it is passed to nearly every call
   operator tf::Status*() const { return status_.get(); }
   void check() const {
     if (api->code(*this) != kOk) throw Error(ErrorKind::Internal, api->message(*this));

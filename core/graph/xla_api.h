@@ -84,14 +84,14 @@ struct AttributeList {
 struct CreateArguments {
   Header header{sizeof(CreateArguments)};
   const char* message = nullptr;
-  int code = kUnknown;
+  int code = 0;
 };
 
 struct MessageArguments {
   Header header{sizeof(MessageArguments)};
   Failure* failure = nullptr;
   const char* message = nullptr;
-  int code = kUnknown;
+  int code = 0;
 };
 
 struct DestroyArguments {
