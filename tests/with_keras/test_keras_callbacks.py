@@ -27,6 +27,7 @@ from keras_ranks import (
     seeded,
     with_legacy,
 )
+from test_keras_loops import with_apply_gradients
 
 import roundel
 
@@ -111,6 +112,28 @@ def test_merlins_patches_are_honoured(on_ranks, legacy):
     (weights, calls), (other_weights, _) = on_ranks(2, patch_as_merlin_does, legacy)
     np.testing.assert_equal(weights, other_weights)
     assert calls == ["_allreduce", "_allreduce_grads"] * STEPS
+
+
+def train_with_two_optimizers():
+    """As in a GAN, `fit` knows neither of the optimizers that step."""
+
+    class Pair(keras.Model):
+        def train_step(self, batch):
+            for part, wrapped in zip(self.parts, (self.first, self.second), strict=True):
+                with_apply_gradients(part, wrapped, batch, {})
+            return {}
+
+    model = Pair()
+    model.parts = [network(seed + 2 * roundel.rank()) for seed in range(2)]
+    model.first, model.second = (hvd.DistributedOptimizer(optimizer()) for _ in range(2))
+    model.compile()
+    fit(model, own(data()), callbacks=[broadcast()])
+    return model.parts[1].get_weights(), alone(network(1), optimizer(), combined(data()))
+
+
+@pytest.mark.parametrize("flavour", ON_TENSORFLOW)
+def test_a_model_with_its_own_step_and_optimizers(on_ranks):
+    assert_like_one_process(on_ranks(2, train_with_two_optimizers))
 
 
 def broadcast_unlike_models():
@@ -210,8 +233,11 @@ def test_uneven_batches_with_sparse_gradients_are_an_error_on_all(on_ranks):
 
 
 def forget_the_broadcast():
+    model = distributed(network(roundel.rank()))
+    assembled = keras.callbacks.CallbackList(add_history=True, model=model)
     with runtime_warnings() as warned:
-        fit(distributed(network(roundel.rank())), own(data(1)))
+        fit(model, own(data(1)), callbacks=assembled)
+    assert len(assembled.callbacks) == 1
     return warned
 
 

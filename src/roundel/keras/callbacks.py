@@ -141,7 +141,7 @@ class LearningRateScheduleCallback(Callback):
                 f"{type(self).__name__} sets the learning rate, but the optimizer has a schedule "
                 "of its own. Give the optimizer a number."
             )
-        params = self.params or {}
+        params = getattr(self, "params", None) or {}
         self._steps = self.steps_per_epoch or params.get("steps") or 0
         if not self._steps and params.get("samples") and params.get("batch_size"):  # A v1 graph.
             self._steps = math.ceil(params["samples"] / params["batch_size"])
