@@ -367,6 +367,8 @@ def tape_and_optimizer():
             gradient = hvd.DistributedGradientTape(tape, op=hvd.Sum).gradient(loss, weight)
             optimizer.apply_gradients([(edit(gradient), weight)])
             results.append((float(weight), len(count)))
+        optimizer.apply_gradients([(tf.constant(hvd.rank() + 1.0), weight)])
+        assert float(weight) == -6  # A gradient of no tape's is summed as usual.
         return results
     finally:
         nodes.submit = submit

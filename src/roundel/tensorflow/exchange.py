@@ -18,17 +18,27 @@ class _Early:
     def __init__(self) -> None:
         self._alive: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._awaited: int | None = None  # The id of the latest, until an optimizer takes it.
+        self._context = 0
 
     def add(self, gradient: object) -> None:
-        self._awaited = id(gradient)
+        self._awaited, self._context = id(gradient), _context()
         self._alive[self._awaited] = gradient
 
     def take(self, gradient: object) -> Reduced:
-        if id(gradient) not in self._alive:
-            return Reduced.NO if self._awaited is None else Reduced.PROBABLY
-        if id(gradient) == self._awaited:
+        if id(gradient) in self._alive:
+            if id(gradient) == self._awaited:
+                self._awaited = None
+            return Reduced.YES
+        if self._awaited is None:
+            return Reduced.NO
+        # A tape in another function goes on reducing at each call, without being traced again.
+        if self._context == _context():
             self._awaited = None
-        return Reduced.YES
+        return Reduced.PROBABLY
+
+
+def _context() -> int:
+    return 0 if tf.executing_eagerly() else id(tf.compat.v1.get_default_graph())
 
 
 _reduced_early: dict[int, _Early] = {}  # By a variable's identity.
