@@ -80,6 +80,20 @@ def plain_steps(role):
     return weights(net)
 
 
+def batches_that_do_not_divide_evenly(role):
+    net = role.net()
+    trainer = role.trainer(net)
+    for number, batch in enumerate(Role().batches()):
+        x, y = (each[1:][role.rank :: role.size] for each in batch)
+        backward(net, x, y)
+        if number % 2:
+            trainer.step(len(x))
+        else:
+            trainer.allreduce_grads()
+            trainer.update(len(x))
+    return weights(net)
+
+
 def clipping_between_allreduce_and_update(role):
     net = role.net()
     trainer = role.trainer(net, "adam", {"learning_rate": 0.01})
@@ -241,6 +255,7 @@ def check_against_one_process(job, train, tolerance=1e-5, **options):
     "train",
     [
         plain_steps,
+        batches_that_do_not_divide_evenly,
         clipping_between_allreduce_and_update,
         accumulation_with_a_frozen_layer,
         two_trainers,

@@ -11,12 +11,12 @@ from roundel.compression import NoneCompressor
 from roundel.mxnet.errors import as_mxnet_errors
 from roundel.mxnet.exchange import MXNetExchange
 from roundel.mxnet.optimizer import DistributedOptimizer
-from roundel.reduce_ops import Max
+from roundel.reduce_ops import Max, Sum
 from roundel.runtime.process_sets import ProcessSet, global_process_set
 
 
 class DistributedTrainer(mx.gluon.Trainer):
-    """`step` and `allreduce_grads` average the gradients. Give `step` one rank's batch size.
+    """`step` and `allreduce_grads` average the gradients. Give `step` this rank's batch size.
 
     Args:
         params: As for `Trainer`. They pair across ranks by position, and a dict's by sorted key.
@@ -57,6 +57,22 @@ class DistributedTrainer(mx.gluon.Trainer):
                 f"The parameters are on {self._contexts}, but a rank trains on one device. Start "
                 "a process for each device, and choose it by local_rank()."
             )
+
+    def step(self, batch_size: float, ignore_stale_grad: bool = False) -> None:
+        super().step(self._mean_of(batch_size), ignore_stale_grad)
+
+    def update(self, batch_size: float, ignore_stale_grad: bool = False) -> None:
+        super().update(self._mean_of(batch_size), ignore_stale_grad)
+
+    def _mean_of(self, batch_size: float) -> float:
+        """Ranks that divided the same gradients by different sizes would drift apart."""
+        members = self._exchange.options.process_set
+        with as_mxnet_errors():
+            if self._exchange.is_idle:
+                return batch_size
+            own = np.array([batch_size], np.float64)
+            total = arrays.allreduce(own, name=f"{self._name}.batch", op=Sum, process_set=members)
+        return float(total[0]) / len(members.ranks)
 
     def _allreduce_grads(self) -> None:
         # AMP looks for an overflow after this, so one rank's makes all skip the step.
