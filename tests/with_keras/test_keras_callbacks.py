@@ -1,5 +1,6 @@
 """The callbacks, and ranks that go different ways in `fit`."""
 
+import copy
 import types
 
 import numpy as np
@@ -32,6 +33,7 @@ from test_keras_loops import with_apply_gradients
 import roundel
 
 each_flavour = pytest.mark.parametrize("flavour", FLAVOURS)
+one_flavour = pytest.mark.parametrize("flavour", ON_TENSORFLOW[-1:])
 
 
 def distributed(model, legacy=False, **settings):
@@ -248,6 +250,70 @@ def test_weights_that_differ_after_fit_earn_a_warning(on_ranks):
     assert not silence
 
 
+def fit_a_copy():
+    model = copy.deepcopy(distributed(network()))
+    with runtime_warnings() as warned:
+        fit(model, own(data(2)), callbacks=[broadcast()], epochs=2)
+    return warned
+
+
+@one_flavour
+def test_a_broadcast_with_no_distributed_optimizer_earns_an_early_warning(on_ranks):
+    (warning,), _ = on_ranks(2, fit_a_copy)
+    assert warning.startswith("After epoch 1, the weights on rank 1 differ")
+    assert "has no DistributedOptimizer" in warning
+
+
+def start_differently():
+    rank, batches = roundel.rank(), own(data(1))
+    with pytest.raises(roundel.MismatchError, match="5 epochs to go on rank 0, but 3 on rank 1"):
+        fit(distributed(network()), batches, epochs=5, initial_epoch=2 * rank)
+    for roots, text in [
+        (optimizer(), "no DistributedOptimizer"),
+        (hvd.DistributedOptimizer(optimizer(), backward_passes_per_step=2), ".*per_step=2"),
+    ]:
+        model = distributed(network()) if rank else compiled(network(), roots)
+        with pytest.raises(roundel.MismatchError, match=f"Rank 0 trains with {text}.* but rank 1"):
+            fit(model, batches, callbacks=[broadcast()])
+
+
+@one_flavour
+def test_ranks_that_start_differently_are_told_before_they_train(on_ranks):
+    on_ranks(2, start_differently)
+
+
+def meet_a_nan():
+    inputs, targets = data()
+    targets[1, 1] = np.nan
+    callbacks = [broadcast(), keras.callbacks.TerminateOnNaN()]
+    with runtime_warnings() as warned:
+        history = fit(distributed(network()), own((inputs, targets)), epochs=2, callbacks=callbacks)
+    return history.epoch, warned
+
+
+@one_flavour
+def test_a_nan_on_one_rank_terminates_all(on_ranks):
+    (epochs, (warning,)), (other_epochs, _) = on_ranks(2, meet_a_nan)
+    assert epochs == other_epochs == [0]
+    assert "sets stop_training" in warning
+
+
+def serve_two_models():
+    callback, batches, outputs = broadcast(), own(data(1)), []
+    for seed in range(2):
+        scale = keras.layers.Normalization()
+        model = distributed(network(seed + roundel.rank(), [scale]))
+        scale.adapt(batches[0][0])
+        fit(model, batches, callbacks=[callback])
+        outputs.append(read(model(np.ones((1, 3), np.float32))))
+    return outputs
+
+
+@pytest.mark.parametrize("flavour", ON_TENSORFLOW)
+def test_each_model_is_broadcast_with_what_it_has_adapted_to(on_ranks):
+    np.testing.assert_equal(*on_ranks(2, serve_two_models))
+
+
 def follow_rates(legacy):
     """The gradient is always 1, so the steps show the rates and the momentum."""
     model = seeded(keras.Sequential([keras.Input((1,)), keras.layers.Dense(1, use_bias=False)]), 0)
@@ -297,6 +363,14 @@ def misuse_the_schedule():
     callback.on_batch_begin(0)
     callback.on_epoch_end(0)
     assert read(model.optimizer.learning_rate) == pytest.approx(0.1)
+
+    callback = hvd.callbacks.LearningRateScheduleCallback(
+        model.optimizer.learning_rate, lambda _: 2
+    )
+    callback.set_model(model)
+    for _ in range(2):
+        callback.on_batch_begin(0)
+    assert read(model.optimizer.learning_rate) == pytest.approx(0.2)
 
 
 @each_flavour

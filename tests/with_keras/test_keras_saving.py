@@ -1,13 +1,16 @@
 """Models that a job saves load with Roundel and without."""
 
+import copy
 import json
 import os
+import pickle
 import subprocess
 import sys
 
 import pytest
 from keras_ranks import (
     FLAVOURS,
+    ON_TENSORFLOW,
     VARIABLES,
     alone,
     assert_like_one_process,
@@ -23,6 +26,7 @@ from keras_ranks import (
     optimizer,
     own,
     runs_faster_eagerly,
+    with_legacy,
 )
 
 import roundel
@@ -83,6 +87,27 @@ def test_a_saved_model_loads_without_roundel(on_ranks, flavour, tmp_path):
     )
     assert done.returncode == 0, done.stderr
     assert json.loads(done.stdout.splitlines()[-1]) == expected
+
+
+def train_copies(legacy):
+    options = {"backward_passes_per_step": 2, "average_aggregated_gradients": True}
+    wrapped = hvd.DistributedOptimizer(optimizer(legacy=legacy), **options)
+    copies = [copy.deepcopy(wrapped)]
+    if not is_keras_2():
+        copies += [copy.copy(wrapped), pickle.loads(pickle.dumps(wrapped))]
+    expected = alone(network(), optimizer(legacy=legacy), combined(data(), 2))
+    models = [compiled(network(), each, run_eagerly=True) for each in copies]
+    for model in models:
+        fit(model, own(data()))
+    assert wrapped.iterations.numpy() == 0
+    return [(model.get_weights(), expected) for model in models]
+
+
+@with_legacy([flavour for flavour in ON_TENSORFLOW if flavour != "keras2"])
+def test_a_copy_of_the_optimizer_still_reduces(on_ranks, legacy):
+    """Keras 2 can copy only its legacy optimizers."""
+    for results in zip(*on_ranks(2, train_copies, legacy), strict=True):
+        assert_like_one_process(results)
 
 
 def resume(folder):

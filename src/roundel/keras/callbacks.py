@@ -24,7 +24,7 @@ _ModelCheckpoint: Any = editions.default().keras.callbacks.ModelCheckpoint
 
 
 class BroadcastGlobalVariablesCallback(Callback):
-    """Gives every rank the root's weights and optimizer state, once.
+    """Gives every rank the root's weights and optimizer state, once for each model.
 
     It does so before the first batch, and again after it for what that batch has built. Values
     travel through the host's memory, so `device` is only accepted for Horovod's programs.
@@ -37,6 +37,7 @@ class BroadcastGlobalVariablesCallback(Callback):
         self.root_rank = root_rank
         self.device = device
         self.broadcast_done = False
+        self._served: Any = None
         self._local_variables: list[Any] = []
         if local_variables is not None:
             several = isinstance(local_variables, Iterable) and not _is_variable(local_variables)
@@ -49,6 +50,12 @@ class BroadcastGlobalVariablesCallback(Callback):
             raise ValueError(f"Only a variable can be local, not {var!r}.")
         self._local_variables.append(var)
 
+    def on_train_begin(self, logs: Logs = None) -> None:
+        if self._served is not None:
+            # It may be that only the root has a new one, which it has loaded.
+            is_new = objects.allgather_object(self.model is not self._served, "keras.new_model")
+            self.broadcast_done = self.broadcast_done and not any(is_new)
+
     def on_batch_begin(self, batch: int, logs: Logs = None) -> None:
         # Merlin replaces `on_batch_end`, and says only there which variables are local.
         is_replaced = getattr(self.on_batch_end, "__func__", None) is not _BROADCAST_AFTER_BATCH
@@ -58,7 +65,7 @@ class BroadcastGlobalVariablesCallback(Callback):
     def on_batch_end(self, batch: int, logs: Logs = None) -> None:
         if not self.broadcast_done:
             SharedState(self.model, self._local_variables).broadcast(self.root_rank)
-            self.broadcast_done = True
+            self.broadcast_done, self._served = True, self.model
 
 
 _BROADCAST_AFTER_BATCH = BroadcastGlobalVariablesCallback.on_batch_end
@@ -120,6 +127,8 @@ class LearningRateScheduleCallback(Callback):
         super().__init__()
         if initial_lr is None:
             raise ValueError("initial_lr is required. Pass the rate that is to be multiplied.")
+        if _is_variable(initial_lr):  # The optimizer's own would change with each setting.
+            initial_lr = float(editions.of(initial_lr).read(initial_lr))
         self.initial_lr = initial_lr
         self.multiplier: Callable[[float], float] = (
             multiplier if callable(multiplier) else lambda e: multiplier ** (e - start_epoch)

@@ -5,10 +5,11 @@ are done joins first, so that one with more of them is not left waiting for its 
 """
 
 import enum
+import math
 import warnings
 import zlib
-from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -17,6 +18,8 @@ from roundel.collectives import join
 from roundel.errors import MismatchError
 from roundel.keras import editions
 from roundel.keras.callback_base import Callback, Logs
+from roundel.keras.callbacks import BroadcastGlobalVariablesCallback
+from roundel.keras.optimizer.common import DEFAULT_NAME
 from roundel.keras.state import SharedState, distributed_optimizers_of, optimizers_of
 from roundel.runtime import state
 
@@ -25,6 +28,7 @@ Result = TypeVar("Result")
 # TensorFlow and JAX hand on the text of the engine's errors, but not their class.
 _REFUSED_BY_JOIN = "a joined rank takes part only in"
 _EVEN_OUT = "Give every rank equally many batches, for example with steps_per_epoch."
+_STOP_TOGETHER = "A callback that sets stop_training must do so on all ranks at once."
 
 
 class _Place(enum.Enum):
@@ -32,6 +36,23 @@ class _Place(enum.Enum):
     BATCHES_DONE = enum.auto()
     NEEDS_PEERS = enum.auto()  # Its next batch has an operation that a joined rank cannot serve.
     FIT_ENDS = enum.auto()
+
+
+class _Intent(NamedTuple):
+    """What a rank is about to do, between epochs."""
+
+    place: _Place
+    epochs_left: int | None
+    reduction: str
+
+
+class _Report(NamedTuple):
+    """How a rank's batches went."""
+
+    place: _Place
+    progress: tuple[int, list[int]]  # The epoch's batches, and each optimizer's steps.
+    is_stopping: bool
+    checksum: int
 
 
 def is_wanted(model: Any, callbacks: Sequence[Any]) -> bool:
@@ -54,6 +75,7 @@ class Lockstep(Callback):
         self._epoch = 0
         self._batches = 0
         self._in_batches = False
+        self._has_drifted = False
 
     def supervise(self, fit: Callable[[], Result]) -> Result:
         try:
@@ -62,12 +84,13 @@ class Lockstep(Callback):
             if self._in_batches and _REFUSED_BY_JOIN in str(error):
                 self._finish_batches(_Place.NEEDS_PEERS)
             raise
-        if distributed_optimizers_of(self.model):
-            self._warn_of_drift()
+        checksum = self._checksum(self._equal_weights())
+        self._warn_of_drift("fit", objects.allgather_object(checksum, "keras.checksum"))
         return result
 
     def on_epoch_begin(self, epoch: int, logs: Logs = None) -> None:
-        self._go_on_together(_Place.EPOCH_BEGINS)
+        epochs = (getattr(self, "params", None) or {}).get("epochs")
+        self._go_on_together(_Place.EPOCH_BEGINS, None if epochs is None else epochs - epoch)
         self._epoch, self._batches, self._in_batches = epoch + 1, 0, True
 
     def on_train_batch_begin(self, batch: int, logs: Logs = None) -> None:
@@ -80,35 +103,62 @@ class Lockstep(Callback):
         self._finish_batches(_Place.BATCHES_DONE)
 
     def on_train_end(self, logs: Logs = None) -> None:
-        self._go_on_together(_Place.FIT_ENDS)
+        self._go_on_together(_Place.FIT_ENDS, None)
 
-    def _go_on_together(self, place: _Place) -> None:
-        places = objects.allgather_object(place, "keras.fit")
+    def _go_on_together(self, place: _Place, epochs_left: int | None) -> None:
+        own = _Intent(place, epochs_left, _reduction_of(self.model))
+        intents: list[_Intent] = objects.allgather_object(own, "keras.fit")
+        places = [intent.place for intent in intents]
         if len(set(places)) > 1:
             raise MismatchError(
                 f"fit ended after epoch {self._epoch} on {_ranks_at(places, _Place.FIT_ENDS)}, but "
-                f"goes on on {_ranks_at(places, _Place.EPOCH_BEGINS)}. Give all ranks the same "
-                "epochs, and put MetricAverageCallback before EarlyStopping so that they decide "
-                "alike."
+                f"goes on on {_ranks_at(places, _Place.EPOCH_BEGINS)}. {_STOP_TOGETHER} So put "
+                "MetricAverageCallback before EarlyStopping, and give all ranks the same epochs."
             )
+        first = intents[0]
+        for rank, other in enumerate(intents):
+            left = first.epochs_left, other.epochs_left
+            if None not in left and left[0] != left[1]:
+                raise MismatchError(
+                    f"fit has {left[0]} epochs to go on rank 0, but {left[1]} on rank {rank}. Give "
+                    "all ranks the same epochs and initial_epoch. If only one has read a "
+                    "checkpoint, send its epoch with broadcast_object."
+                )
+            if other.reduction != first.reduction:
+                raise MismatchError(
+                    f"Rank 0 trains with {first.reduction}, but rank {rank} with "
+                    f"{other.reduction}. Wrap the optimizer alike on all ranks, also after "
+                    "loading a model."
+                )
 
     def _finish_batches(self, place: _Place) -> None:
         if not self._in_batches:
             return
         self._in_batches = False
-        # Reading the counts also waits for a step that JAX has only dispatched so far.
-        steps = [] if place is _Place.NEEDS_PEERS else self._steps_taken()
+        steps, checksum = [], 0
+        if place is not _Place.NEEDS_PEERS:
+            # Reading also waits for a step that JAX has only dispatched so far.
+            steps = self._steps_taken()
+            # Nearly any drift reaches every weight, so the smallest will do until fit ends.
+            by_size = sorted(self._equal_weights(), key=lambda weight: math.prod(weight.shape))
+            checksum = self._checksum(by_size[:1])
         join()
-        reports = objects.allgather_object((place, (self._batches, steps)), "keras.batches")
-        places, progress = zip(*reports, strict=True)
+        own = _Report(place, (self._batches, steps), bool(self.model.stop_training), checksum)
+        reports: list[_Report] = objects.allgather_object(own, "keras.batches")
+        places = [report.place for report in reports]
+        remedy = _STOP_TOGETHER if any(report.is_stopping for report in reports) else _EVEN_OUT
         if _Place.NEEDS_PEERS in places:
             raise MismatchError(
                 f"Epoch {self._epoch} ran out of batches on "
                 f"{_ranks_at(places, _Place.BATCHES_DONE)}, and the others cannot go on alone, "
-                f"since they have sparse gradients or other data to exchange. {_EVEN_OUT}"
+                f"since they have sparse gradients or other data to exchange. {remedy}"
             )
-        if min(progress) != max(progress):
-            self._catch_up([r for r, each in enumerate(progress) if each == max(progress)])
+        furthest = max(report.progress for report in reports)
+        leaders = [rank for rank, report in enumerate(reports) if report.progress == furthest]
+        if len(leaders) < len(reports):
+            self._catch_up(leaders, remedy)
+        else:
+            self._warn_of_drift(f"epoch {self._epoch}", [report.checksum for report in reports])
 
     def _steps_taken(self) -> list[int]:
         edition = editions.of(self.model)
@@ -116,32 +166,70 @@ class Lockstep(Callback):
         counts = [getattr(optimizer, "_iterations", None) for optimizer in inner]
         return [0 if count is None else int(edition.read(count)) for count in counts]
 
-    def _catch_up(self, leaders: list[int]) -> None:
+    def _catch_up(self, leaders: list[int], remedy: str) -> None:
         uneven = f"By the end of epoch {self._epoch}, {_listed(leaders)} had taken more steps"
         # Otherwise nothing here knows which variables are local.
         if not distributed_optimizers_of(self.model):
-            raise MismatchError(f"{uneven} than the others. {_EVEN_OUT}")
+            raise MismatchError(f"{uneven} than the others. {remedy}")
         self._shared_state().broadcast(leaders[0])
         _warn(
             f"{uneven} than the others, which added zeros to those and now have the weights of "
-            f"rank {leaders[0]}. {_EVEN_OUT}"
+            f"rank {leaders[0]}. {remedy}"
         )
 
-    def _warn_of_drift(self) -> None:
+    def _equal_weights(self) -> list[Any]:
+        """Those that the program means to be the same on all ranks."""
+        broadcasts = (isinstance(c, BroadcastGlobalVariablesCallback) for c in self._companions)
+        if distributed_optimizers_of(self.model) or any(broadcasts):
+            return self._shared_state().trainable_weights()
+        return []
+
+    def _checksum(self, weights: Iterable[Any]) -> int:
         checksum = 0
-        for value in self._shared_state().trainable_values():
+        for value in map(editions.of(self.model).read, weights):
             checksum = zlib.crc32(np.asarray(value).tobytes(), checksum)
-        checksums = objects.allgather_object(checksum, "keras.checksum")
-        if drifted := [r for r, each in enumerate(checksums) if each != checksums[0]]:
-            _warn(
-                f"After fit, the weights on {_listed(drifted)} differ from those on rank 0. Pass "
-                "BroadcastGlobalVariablesCallback, and put MetricAverageCallback before callbacks "
-                "that act on metrics, such as ReduceLROnPlateau and EarlyStopping."
+        return checksum
+
+    def _warn_of_drift(self, after: str, checksums: Sequence[int]) -> None:
+        drifted = [rank for rank, each in enumerate(checksums) if each != checksums[0]]
+        if not drifted or self._has_drifted:
+            return
+        self._has_drifted = True
+        if distributed_optimizers_of(self.model):
+            remedy = (
+                "Pass BroadcastGlobalVariablesCallback, and put MetricAverageCallback before "
+                "callbacks that act on metrics, such as ReduceLROnPlateau and EarlyStopping."
             )
+        else:
+            remedy = (
+                "The model has no DistributedOptimizer. Compile it with one, also after copying "
+                "it or loading it with Keras' own load_model."
+            )
+        _warn(
+            f"After {after}, the weights on {_listed(drifted)} differ from those on rank 0. "
+            f"{remedy}"
+        )
 
     def _shared_state(self) -> SharedState:
         local = [variable for each in self._companions for variable in each._local_variables]
         return SharedState(self.model, local)
+
+
+def _reduction_of(model: Any) -> str:
+    """The settings that decide when a rank communicates, and what it makes of the result."""
+    edition, texts = editions.of(model), set()
+    for optimizer in distributed_optimizers_of(model):
+        recipe, inner = optimizer._recipe, edition.innermost(optimizer)
+        settings = {
+            "name": recipe.name if recipe.name != DEFAULT_NAME else None,
+            "backward_passes_per_step": int(recipe.passes) if recipe.passes > 1 else None,
+            "average_aggregated_gradients": bool(recipe.passes > 1 and recipe.average_passes),
+            "gradient_accumulation_steps": getattr(inner, "gradient_accumulation_steps", None),
+        }
+        listed = ", ".join(f"{name}={value!r}" for name, value in settings.items() if value)
+        scaling = " and loss scaling" if edition.scales_loss(optimizer) else ""
+        texts.add(f"DistributedOptimizer({listed}){scaling}")
+    return " and ".join(sorted(texts)) or "no DistributedOptimizer"
 
 
 def _warn(message: str) -> None:

@@ -59,9 +59,9 @@ class SharedState:
         parts = itertools.compress(self._parts(), self._built_alike())
         self._broadcast([variable for part in parts for variable in part], root_rank)
 
-    def trainable_values(self) -> Iterator[Any]:
+    def trainable_weights(self) -> list[Any]:
         weights = [weight for weight in self._weights() if weight.trainable]
-        return map(self._edition.read, self._without(weights, self._local))
+        return self._without(weights, self._local)
 
     def _built_alike(self) -> list[bool]:
         """For each part, whether all ranks have equally many variables in it."""
@@ -135,6 +135,9 @@ class SharedState:
                 value = arrays.broadcast(value, root_rank, "keras.variable")
             if rank() != root_rank:
                 self._edition.write(variable, value)
+        for layer in self._model._flatten_layers():
+            if isinstance(layer, self._edition.keras.layers.Normalization):
+                layer.finalize_state()  # It computes with copies of its weights.
 
 
 def _slots(optimizer: Any, variable: Any) -> Iterator[Any]:

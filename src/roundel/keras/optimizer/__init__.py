@@ -8,7 +8,7 @@ from typing import Any
 
 from roundel.compression import NoneCompressor
 from roundel.exchange import Groups, Options, checked_passes, chosen_groups
-from roundel.keras.optimizer.common import Recipe
+from roundel.keras.optimizer.common import DEFAULT_NAME, Recipe
 from roundel.keras.optimizer.wrapping import distribute
 from roundel.reduce_ops import Average, Sum
 from roundel.runtime.process_sets import ProcessSet, global_process_set
@@ -62,7 +62,7 @@ def DistributedOptimizer(
     passes = checked_passes(backward_passes_per_step)
     recipe = Recipe(
         options,
-        name or "gradients",
+        name or DEFAULT_NAME,
         device_dense,
         device_sparse,
         passes,

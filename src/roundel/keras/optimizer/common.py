@@ -9,6 +9,8 @@ from roundel.exchange import Options, Reduced
 from roundel.keras.backends import Backend
 from roundel.reduce_ops import Min
 
+DEFAULT_NAME = "gradients"
+
 
 @dataclass(frozen=True)
 class Recipe:

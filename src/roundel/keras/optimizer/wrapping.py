@@ -1,5 +1,6 @@
 """Gives an optimizer a subclass of its own class, which Keras saves as if it were that class."""
 
+import copy
 import importlib
 from typing import Any
 
@@ -77,9 +78,25 @@ def _plain_class(optimizer: Any) -> type:
     return optimizer._plain if isinstance(optimizer, Distributed) else type(optimizer)
 
 
+def _unwrapped(optimizer: Any) -> Any:
+    plain = object.__new__(optimizer._plain)
+    vars(plain).update(vars(optimizer))
+    return plain
+
+
+# The plain class makes the copy, in its own way, and that is wrapped again.
+_COPYING = {
+    "__copy__": lambda self: distribute(copy.copy(_unwrapped(self)), self._recipe),
+    "__deepcopy__": lambda self, memo: distribute(
+        copy.deepcopy(_unwrapped(self), memo), self._recipe
+    ),
+    "__reduce__": lambda self: (distribute, (_unwrapped(self), self._recipe)),
+}
+
+
 def _subclass(optimizer: Any, front: type, recipe: Recipe, **members: Any) -> type:
     edition, plain = editions.of(optimizer), _plain_class(optimizer)
-    members |= {"__doc__": plain.__doc__, "_plain": plain, "_recipe": recipe}
+    members |= {"__doc__": plain.__doc__, "_plain": plain, "_recipe": recipe, **_COPYING}
     wrapped = type(plain.__name__, (front, plain), members)
     _methods_of(edition).save_as_plain(wrapped, plain)
     utils = edition.keras.utils
