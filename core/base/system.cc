@@ -14,6 +14,7 @@
 #include <sys/uio.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cerrno>
 #include <climits>
 #include <csignal>
@@ -145,6 +146,14 @@ void prefer_short_turns() {
   attributes.nice = getpriority(PRIO_PROCESS, 0);
   attributes.slice_ns = 300'000;
   syscall(SYS_sched_setattr, 0, &attributes, 0);
+}
+
+size_t second_level_cache_bytes() {
+#ifdef _SC_LEVEL2_CACHE_SIZE
+  return static_cast<size_t>(std::max(0L, sysconf(_SC_LEVEL2_CACHE_SIZE)));
+#else
+  return 0;
+#endif
 }
 
 int current_core() { return sched_getcpu(); }

@@ -59,6 +59,8 @@ std::thread start_thread(const char* name, std::function<void()> body);
 // Asks that the calling thread, once woken, run ahead of threads that are busy computing.
 void prefer_short_turns();
 
+// 0 if the system does not say.
+size_t second_level_cache_bytes();
 int current_core();
 // Those on which the calling thread may run, in order. None if the system does not say.
 std::vector<int> allowed_cores();

@@ -408,7 +408,7 @@ def batch_normalization():
     plain = tf.keras.layers.BatchNormalization(momentum=0.5)
     y, (x_grad, *grads) = outcome(plain, tf.constant(inputs + 100), weights)
     for compile in (lambda function: function, tf.function):
-        layer = hvd.SyncBatchNormalization(momentum=0.5)
+        layer = hvd.SyncBatchNormalization(momentum=0.5, name=f"built_on_{rank}")
         layer.build(inputs.shape)
         mine, (my_x_grad, *my_grads) = compile(outcome)(
             layer, tf.constant(inputs[own] + 100), weights[own]
@@ -421,7 +421,7 @@ def batch_normalization():
         ]
         for a, b in zip(found, [y[own], x_grad[own], *grads, *plain.get_weights()], strict=True):
             np.testing.assert_allclose(a, b, atol=2e-3, rtol=1e-5)
-    assert hvd.SyncBatchNormalization().name != layer.name
+    assert hvd.SyncBatchNormalization().name != hvd.SyncBatchNormalization().name
     assert type(layer).from_config(layer.get_config()).momentum == 0.5
     with pytest.raises(ValueError, match="cannot be fused"):
         hvd.SyncBatchNormalization(fused=True)

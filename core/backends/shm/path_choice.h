@@ -23,7 +23,7 @@ class PathChoice {
   }
 
  private:
-  static constexpr unsigned kPeriod = 128;
+  static constexpr unsigned kPeriod = 256;
   static constexpr unsigned kTrial = 3;
   static constexpr double kRise = 1.05;
 

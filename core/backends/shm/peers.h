@@ -21,6 +21,7 @@ class Peers {
   int rank() const { return rank_; }
   int size() const { return segment_.ranks(); }
   Seat& seat(int rank) const { return segment_.seat(rank); }
+  Commons& commons() const { return segment_.commons(); }
   Seat& mine() const { return seat(rank_); }
   bool running(int rank) const { return seat(rank).status.load() == Status::Running; }
 

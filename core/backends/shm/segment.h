@@ -58,6 +58,7 @@ struct Seat {
 struct Commons {
   // One more than the rank whose `cause` is the first reason that the job failed, or 0.
   alignas(4096) std::atomic<int> first_cause;
+  std::atomic<size_t> chunk_bytes;
   alignas(kApart) std::array<std::atomic<uint64_t>, kLogRecords> log;
 };
 

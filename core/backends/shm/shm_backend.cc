@@ -8,12 +8,19 @@
 namespace roundel::shm {
 namespace {
 
-// Small enough that a round stays in the second-level cache.
-constexpr size_t kChunkBytes = size_t{64} << 10;
 // Below this, a system call costs more than a second copy.
 constexpr size_t kLeastDirectBytes = size_t{16} << 10;
 // A multiple of every element size.
 constexpr size_t kLine = 64;
+
+// Small enough that a round stays in the second-level cache. Cores may differ in that, so the
+// first rank to start decides for all.
+size_t agreed_chunk_bytes(Commons& commons) {
+  const bool roomy = sys::second_level_cache_bytes() >= size_t{1} << 20;
+  size_t undecided = 0;
+  commons.chunk_bytes.compare_exchange_strong(undecided, size_t{roomy ? 256U : 64U} << 10);
+  return commons.chunk_bytes.load();
+}
 
 size_t longest_share(const Bounds& bounds) {
   size_t longest = 0;
@@ -56,12 +63,17 @@ class ShmBackend::Slots {
 
 ShmBackend::ShmBackend(const Peers& peers, const Kernels& kernels, Lockstep& lockstep,
                        DirectReads& direct, bool crowded)
-    : peers_(peers), kernels_(kernels), lockstep_(lockstep), direct_(direct), crowded_(crowded) {}
+    : peers_(peers),
+      kernels_(kernels),
+      lockstep_(lockstep),
+      direct_(direct),
+      crowded_(crowded),
+      chunk_bytes_(agreed_chunk_bytes(peers.commons())) {}
 
 ShmBackend::Slots ShmBackend::slots_for(const Group& group, int count) const {
   const size_t most = kStagingBytes / 2 / count / kLine * kLine;
   // Where ranks share cores, each step costs a switch of process, which outweighs the cache.
-  return {peers_, group, crowded_ ? most : std::min(most, kChunkBytes)};
+  return {peers_, group, crowded_ ? most : std::min(most, chunk_bytes_)};
 }
 
 // Puts the chunk that is meant for member m in slot m.

@@ -53,6 +53,7 @@ class ShmBackend final : public Backend {
   Lockstep& lockstep_;
   DirectReads& direct_;
   bool crowded_;
+  size_t chunk_bytes_;
   std::array<std::array<PathChoice, 65>, 3> choices_;  // By pattern, and by the size's bit width.
   std::vector<const std::byte*> sources_;
   std::vector<std::byte*> outputs_;

@@ -1,5 +1,6 @@
 """How lists of TensorFlow's gradients are reduced."""
 
+import contextlib
 import copy
 import weakref
 from collections.abc import Sequence
@@ -8,7 +9,7 @@ from typing import Any
 import tensorflow as tf
 
 from roundel.exchange import Exchange, Options, Reduced
-from roundel.tensorflow import ops
+from roundel.tensorflow import nodes, ops
 from roundel.tensorflow.variables import size_in_bytes
 
 
@@ -86,10 +87,7 @@ class TensorFlowExchange(Exchange[tf.Tensor]):
         name: str,
         history: Sequence[Reduced] | None = None,
     ) -> list[Any]:
-        if not self._ignore_name_scope or tf.executing_eagerly():
-            return super().reduce(gradients, variables, name, history)
-        # Outside all scopes, TensorFlow numbers the nodes of one graph's several reductions.
-        with tf.compat.v1.get_default_graph().name_scope(None):
+        with nodes.outside_name_scopes() if self._ignore_name_scope else contextlib.nullcontext():
             return super().reduce(gradients, variables, name, history)
 
     def allreduce(

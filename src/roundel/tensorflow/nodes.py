@@ -1,5 +1,6 @@
 """Runs a collective eagerly, or adds it to the graph that is being built."""
 
+import contextlib
 import functools
 import re
 import sys
@@ -65,6 +66,16 @@ def submit(
         result.set_shape(tensor.shape if keeps_rows else [None, *tensor.shape[1:]])
     rows.set_shape([] if call.kind == JOIN else [None])
     return results, rows
+
+
+def outside_name_scopes() -> contextlib.AbstractContextManager[Any]:
+    """There, nodes of one name are numbered, and so pair, in the order in which they are made."""
+    if tf.executing_eagerly():
+        return contextlib.nullcontext()
+    scope: contextlib.AbstractContextManager[Any] = tf.compat.v1.get_default_graph().name_scope(
+        None
+    )
+    return scope
 
 
 def call_of(op: Any) -> Call:

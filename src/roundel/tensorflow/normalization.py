@@ -6,7 +6,7 @@ from typing import Any
 import tensorflow as tf
 
 from roundel.reduce_ops import Sum
-from roundel.tensorflow import ops
+from roundel.tensorflow import nodes, ops
 
 _Base: Any = tf.keras.layers.BatchNormalization
 _IS_KERAS_2 = hasattr(_Base, "_fused_batch_norm")
@@ -55,10 +55,13 @@ def _moments(
 
     # Two rounds, because a variance taken from sums of squares loses its digits to a large mean.
     own = [total(values), tf.cast(count, values.dtype)]
-    sums, count = ops.grouped_allreduce(own, op=Sum, name="sync_batch_norm_mean")
+    # Keras numbers its scopes as it builds layers, and one rank may have built more of them.
+    with nodes.outside_name_scopes():
+        sums, count = ops.grouped_allreduce(own, op=Sum, name="sync_batch_norm_mean")
     mean = tf.math.divide_no_nan(sums, count)
     squares = total(tf.math.squared_difference(values, tf.stop_gradient(mean)))
-    squares = ops.allreduce(squares, op=Sum, name="sync_batch_norm_variance")
+    with nodes.outside_name_scopes():
+        squares = ops.allreduce(squares, op=Sum, name="sync_batch_norm_variance")
     moments = mean, tf.math.divide_no_nan(squares, count)
     mean, variance = (
         tf.cast(m if keep_dims else tf.squeeze(m, axes), inputs.dtype) for m in moments
