@@ -22,5 +22,16 @@ TEST(the_faster_path_is_found_and_followed_through_noise) {
   }
 }
 
+TEST(an_unlucky_first_trial_is_soon_forgotten) {
+  shm::PathChoice choice;
+  int staged = 0;
+  for (int turn = 0; turn < 64; ++turn) {
+    const bool direct = choice.prefers_direct();
+    staged += direct ? 0 : 1;
+    choice.record(direct, direct ? 3 : staged <= 3 ? 10 : 1);
+  }
+  CHECK(staged > 40);
+}
+
 }  // namespace
 }  // namespace roundel

@@ -11,9 +11,13 @@ class PathChoice {
  public:
   bool prefers_direct() {
     // The other path gets a few turns in a row now and then, since its first finds cold caches.
-    const unsigned phase = turn_++ % kPeriod;
-    if (phase <= kTrial || phase >= 2 * kTrial) favourite_ = cost_[1] <= cost_[0] || cost_[0] == 0;
-    return phase >= kTrial && phase < 2 * kTrial ? !favourite_ : favourite_;
+    // At first that is often, so that one unlucky trial does not decide for long.
+    if (turn_ == gap_ + kTrial) {
+      turn_ = 0;
+      gap_ = std::min(2 * gap_, kLongestGap);
+    }
+    if (turn_ <= gap_) favourite_ = cost_[1] <= cost_[0] || cost_[0] == 0;
+    return turn_++ < gap_ ? favourite_ : !favourite_;
   }
 
   // An estimate falls at once and rises slowly, because noise only ever adds time.
@@ -23,12 +27,13 @@ class PathChoice {
   }
 
  private:
-  static constexpr unsigned kPeriod = 256;
+  static constexpr unsigned kLongestGap = 256;
   static constexpr unsigned kTrial = 3;
   static constexpr double kRise = 1.05;
 
   std::array<double, 2> cost_{};  // Staged and direct; 0 until measured.
   unsigned turn_ = 0;
+  unsigned gap_ = kTrial;
   bool favourite_ = true;
 };
 

@@ -54,7 +54,7 @@ def submit(
         call,
         inputs,
         pair_by="leaf" if ignore_name_scope else "node",
-        key="",
+        key=name,  # For the gradient's name: a tape does not record the node's.
         # A v1 graph runs several iterations of a loop at once.
         per_iteration=int(not tf.compat.v1.executing_eagerly_outside_functions()),
         name=name,
@@ -85,7 +85,7 @@ def call_of(op: Any) -> Call:
     return Call(
         process_set_with_id(op.get_attr("process_set")),
         op.get_attr("kind") | GROUPED * op.get_attr("grouped"),
-        op.name.rpartition("/")[2] if isinstance(op, tf.Operation) else text["key"],
+        text["key"],
         op.get_attr("detail"),
         float(text["prescale"]),
         float(text["postscale"]),
