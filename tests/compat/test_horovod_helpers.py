@@ -23,7 +23,8 @@ def test_exceptions_carry_their_arguments():
 
 
 def test_build_questions_have_the_runtimes_answers():
-    assert list(filter(util.extension_available, [*util.EXTENSIONS, "numpy"])) == ["torch"]
+    available = filter(util.extension_available, [*util.EXTENSIONS, "numpy"])
+    assert list(available) == ["tensorflow", "torch"]  # MXNet is in another environment.
     assert util.gpu_available("torch") is False
     for question in ("mpi_built", "gloo_built", "nccl_built", "ddl_built", "ccl_built"):
         assert getattr(util, question)(verbose=True) == getattr(roundel, question)()
