@@ -11,7 +11,7 @@ import tempfile
 from pathlib import Path
 
 CHECKOUT = Path(__file__).resolve().parent.parent
-ENVIRONMENTS = ["torch==2.13.0 tensorflow-cpu==2.15.*", "torch==2.14.1 tensorflow-cpu"]
+ENVIRONMENTS = ["torch==2.13.0 tensorflow-cpu==2.15.*", "torch==2.14.1 tensorflow-cpu jax"]
 SUITES = [
     "tests/pytorch/test_tensor_collectives.py",
     "tests/pytorch/test_training.py",

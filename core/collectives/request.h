@@ -48,8 +48,9 @@ struct Request {
   ReduceOp op = ReduceOp::Sum;
   double prescale = 1;
   double postscale = 1;
-  int64_t subject = 0;  // Broadcast: the root's rank. AddSet, RemoveSet: the set.
-  Dims numbers;         // Alltoall: the rows for each member. AddSet, RemoveSet: the ranks.
+  // Broadcast: the root's rank. AddSet, RemoveSet: the set. Leave: whether the job had failed.
+  int64_t subject = 0;
+  Dims numbers;  // Alltoall: the rows for each member. AddSet, RemoveSet: the ranks.
   SmallVector<TensorSpec, 1> tensors;
 
   size_t wire_bytes() const;

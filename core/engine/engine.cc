@@ -62,6 +62,7 @@ void Engine::enqueue(const std::shared_ptr<Operation>& operation) {
     throw Error(ErrorKind::Invalid, request.title(), ": its process set has been removed.");
   }
   check_arguments(request, operation->buffers, *set);
+  if (request.kind == Kind::Leave) request.subject = peers_.job_failed() ? 1 : 0;
   encode(request, encoded_);
   operation->known = matcher_.intern(encoded_);
   if (!ended_) claim_name(*operation);
@@ -239,7 +240,9 @@ void Engine::run_callbacks(Lock& lock) {
 bool Engine::is_held_up_by(const Operation& operation, uint32_t set, const std::string& name) {
   const Lock lock(mutex_);
   const Match* asked = matcher_.find_open(set, name);
-  if (asked == nullptr || asked->mine) return false;
+  if (asked == nullptr) return false;
+  // Not if this rank has submitted it, or has joined and so counts as present.
+  if (std::ranges::count(matcher_.missing(*asked), peers_.rank()) == 0) return false;
   for (const Match& match : operation.known->topic->open) {
     if (match.mine.get() != &operation) continue;
     return std::ranges::any_of(matcher_.missing(match), [&](int rank) {

@@ -52,7 +52,7 @@ class Engine {
   bool poll(const Operation& operation);
 
   // Whether the operation needs a rank that has itself submitted the allreduce `name`, which
-  // this rank has not.
+  // waits for this rank.
   bool is_held_up_by(const Operation& operation, uint32_t set, const std::string& name);
 
   // Ends the generation on all ranks. Never blocks.

@@ -153,8 +153,11 @@ void Matcher::leave(Announcement announcement) {
   const Error reason(ErrorKind::Shutdown, "Horovod has been shut down by rank ", rank,
                      ", which called shutdown() or reached the end of its program. If it failed, "
                      "its own output says why; if it has less data than the others, call join().");
+  // A rank that leaves because the job has failed must not be taken for the cause.
+  const bool after_failure = announcement.request->subject != 0;
   for (const auto& [key, set] : sets_) {
-    if (!set->closed && set->member_of(rank) >= 0) close_set(*set, reason, announcement.position);
+    if (after_failure || set->closed || set->member_of(rank) < 0) continue;
+    close_set(*set, reason, announcement.position);
   }
   end_join();  // It has just failed, and its ranks may go on in other sets.
   if (rank != rank_) return;

@@ -40,6 +40,16 @@ Request named(Kind kind, uint32_t set, std::string name) {
   return request;
 }
 
+TEST(a_rank_that_leaves_a_failed_job_is_not_blamed) {
+  for (const int64_t job_had_failed : {0, 1}) {
+    Readers readers;
+    Request leave = named(Kind::Leave, kGlobalSet, "");
+    leave.subject = job_had_failed;
+    readers.announce(1, leave);
+    CHECK(readers.matchers[0].find_set(kGlobalSet)->closed.has_value() == (job_had_failed == 0));
+  }
+}
+
 TEST(overlapping_sets_get_one_order) {
   const std::vector<Dims> sets{{0, 1, 2, 3}, {0, 1}, {1, 2, 3}, {0, 1, 3}};
   std::mt19937 random(4);

@@ -35,6 +35,7 @@ struct Call {
   Call(const Call&) = delete;
 
   std::vector<float> result() const {
+    if (operation->error) std::fprintf(stderr, "%s\n", operation->error->what());
     CHECK(!operation->error);
     if (operation->buffers.outputs.empty()) return values;
     const View& view = operation->buffers.outputs[0];

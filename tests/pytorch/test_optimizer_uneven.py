@@ -1,5 +1,7 @@
 """Ranks that do different things get the result of one process, or an error that names the fix."""
 
+import time
+
 import pytest
 import torch
 from one_process import (
@@ -138,6 +140,8 @@ def embeddings(world, kind, sparse_as_dense):
             return None if kind == "joined" else model(batch(step)).sum()
         return model(rows).square().mean()
 
+    if kind == "joined" and world.ranks == [2]:
+        time.sleep(0.15)  # Rank 0 sees a round that is open for long, and must not answer it.
     for step in range(0 if kind == "joined" and world.ranks == [0] else 3):  # noqa: B007
         for optimizer in optimizers:
             optimizer.zero_grad()
