@@ -7,7 +7,6 @@ from roundel.keras import editions, patches
 from roundel.keras.loading import load_model
 from roundel.keras.optimizer import DistributedOptimizer, PartialDistributedOptimizer
 from roundel.keras.values import (
-    Compression,
     allgather,
     allreduce,
     broadcast,
@@ -17,7 +16,6 @@ from roundel.keras.values import (
 from roundel.objects import allgather_object, broadcast_object
 
 __all__ = [
-    "Compression",
     "DistributedOptimizer",
     "PartialDistributedOptimizer",
     "allgather",

@@ -11,7 +11,6 @@ from roundel.keras import editions
 from roundel.reduce_ops import Average, resolve_op
 
 _edition = editions.default()
-Compression = _edition.backend.roundel.Compression
 
 
 def allreduce(

@@ -11,7 +11,7 @@ Branch = Callable[[], list[Any]]
 
 
 class Backend(ABC):
-    # The framework's module in Roundel, for its collectives and its `Compression`.
+    # The framework's module in Roundel, for its collectives.
     roundel: Any
 
     @abstractmethod
