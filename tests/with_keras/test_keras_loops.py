@@ -204,8 +204,9 @@ def pass_bad_arguments():
         hvd.DistributedOptimizer(optimizer(), groups=-1)
     with pytest.raises(ValueError, match="local_layers must be"):
         hvd.PartialDistributedOptimizer(optimizer(), local_layers=["dense"])
-    with pytest.raises(ValueError, match="Only a variable can be local"):
-        hvd.DistributedOptimizer(optimizer()).register_local_var("kernel")
+    for other in ("kernel", optimizer()):
+        with pytest.raises(ValueError, match="Only a variable can be local"):
+            hvd.DistributedOptimizer(optimizer()).register_local_var(other)
 
 
 @each_flavour

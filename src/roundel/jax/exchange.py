@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 from roundel import drift
 from roundel.compression import Compression
+from roundel.elastic.snapshots import is_variable
 from roundel.elastic.tracing import may_grow
 from roundel.exchange import Exchange, names_of
 from roundel.jax import ops
@@ -75,4 +76,4 @@ class JaxExchange(Exchange[jax.Array]):
 
     def is_variable(self, candidate: object) -> bool:
         """JAX has no variables of its own. These are Keras'."""
-        return hasattr(candidate, "assign_add")
+        return is_variable(candidate)
