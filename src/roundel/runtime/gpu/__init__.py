@@ -22,6 +22,7 @@ class Survey(NamedTuple):
 def survey(settings: Settings) -> Survey:
     """Look at this host's copies of NCCL, its configuration, and the RDMA ports."""
     ports = rdma.active_ports()
-    obstacle = rdma.obstacle(ports, nccl.variables(os.environ))
-    defaults = {os.fsencode(n): os.fsencode(v) for n, v in nccl.defaults(os.environ).items()}
-    return Survey(nccl.candidates(settings), defaults, bool(ports), obstacle)
+    defaults = nccl.defaults(os.environ)
+    obstacle = rdma.obstacle(ports, defaults | os.environ)
+    encoded = {os.fsencode(name): os.fsencode(value) for name, value in defaults.items()}
+    return Survey(nccl.candidates(settings), encoded, bool(ports), obstacle)
