@@ -3,7 +3,6 @@
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,6 +10,7 @@ import numpy as np
 from roundel import objects
 from roundel.runtime import state
 from roundel.runtime.gpu.devices import accessible_gpus
+from roundel.runtime.kernel_files import ROOT
 from roundel.runtime.rendezvous.identity import host_name
 from roundel.spark.estimators import checkpoints
 from roundel.spark.estimators.checkpoints import Checkpoint
@@ -117,7 +117,7 @@ def _keep_one_gpu(use_gpu: bool) -> None:
     if not use_gpu:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
         return
-    present = ",".join(map(str, range(len(accessible_gpus(Path("/"))))))
+    present = ",".join(map(str, range(len(accessible_gpus(ROOT)))))
     visible = [gpu for gpu in os.environ.get("CUDA_VISIBLE_DEVICES", present).split(",") if gpu]
     given = get_available_devices()[:1]
     # As in PySpark's own distributor, an address counts among the GPUs that the executor sees,
