@@ -74,7 +74,8 @@ def agree_on_cohorts(
                 "gradients another rank is reducing. On every rank, wrap the same optimizers "
                 "equally often, with the same parameters (names, order, shapes and types), "
                 "`groups` and `op`. To start over in these processes, drop the optimizers that "
-                "differ, and call shutdown() and init()."
+                "differ, leave the `except` block, whose traceback holds them, and then call "
+                "shutdown() and init()."
             )
         if not key:
             return agreed
