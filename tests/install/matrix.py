@@ -40,9 +40,9 @@ SUITES = {
     "jax": [
         "tests/with_jax",
         "--ignore=tests/with_jax/test_mixed_frameworks.py",
-        # This release cannot hand over float8 through DLPack, or add to the key of jit's cache.
+        # This release cannot hand over float8 through DLPack.
         "-k",
-        "not (adapter_for_gpus or alone_or_nested)",
+        "not adapter_for_gpus",
     ],
     "keras,jax": ["tests/with_keras", "-k", "jax"],
     "mpi": ["tests/hosts/test_mpi_in_a_process.py"],

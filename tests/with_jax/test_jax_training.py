@@ -132,6 +132,9 @@ def jitted_alone_and_nested(alone_first):
     return [float(total) for total, _ in results]
 
 
+@pytest.mark.xfail(
+    jax.__version_info__ < (0, 7, 2), reason="Nobody can add to the key of jit's cache", strict=True
+)
 @pytest.mark.parametrize("alone_first", [True, False])
 def test_a_jitted_wrapper_sums_once_whether_alone_or_nested(job, alone_first):
     for totals in job(3).run(jitted_alone_and_nested, alone_first):
