@@ -284,7 +284,8 @@ def start_over_after_different_models():
         with pytest.raises(MismatchError):
             trained(8 + hvd.rank())
         # Rank 0 has now wrapped this model twice, and rank 1 once.
-        with pytest.raises(MismatchError, match=r"equally often.* `except` block.* shutdown\(\)"):
+        advice = r"equally often.* `except` block.* shutdown\(\) and init\(\)"
+        with pytest.raises(MismatchError, match=advice):
             trained(8)
         hvd.shutdown()
         hvd.init()
