@@ -95,6 +95,10 @@ constexpr bool is_common_float(DType dtype) {
   return dtype >= DType::Float16 && dtype <= DType::Float64;
 }
 
+constexpr bool is_long_double(DType dtype) {
+  return dtype == DType::LongDouble || dtype == DType::ComplexLong;
+}
+
 constexpr bool is_float8(DType dtype) { return dtype >= DType::Float8E4M3; }
 
 }  // namespace roundel

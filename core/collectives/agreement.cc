@@ -55,6 +55,10 @@ void compare_tensor(Comparison& compare, const Request& model, size_t i) {
       "type", "Convert the tensor to one type on every rank.",
       [i](const Request& r) { return r.tensors[i].dtype; }, i);
   compare.same(
+      "bits of precision in a longdouble",
+      "Their processors store it differently. Convert the tensor to float64 or complex128.",
+      [i](const Request& r) { return int{r.tensors[i].long_double_digits}; }, i);
+  compare.same(
       "compressed type", "Pass the same compression on every rank.",
       [i](const Request& r) { return r.tensors[i].wire; }, i);
   if (model.kind != Kind::ReduceScatter && !model.keeps_shapes()) {

@@ -18,6 +18,7 @@ void transfer(Archive& archive, R& request) {
   archive.length(request.tensors);
   for (auto& tensor : request.tensors) {
     archive.values(tensor.dtype, tensor.wire);
+    if (is_long_double(tensor.dtype)) archive.values(tensor.long_double_digits);
     archive.array(tensor.shape);
     archive.array(tensor.layout);
   }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <limits>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -30,6 +31,8 @@ enum class Kind : uint8_t {
 struct TensorSpec {
   DType dtype = DType::UInt8;
   DType wire = DType::UInt8;  // Differs from `dtype` under compression.
+  // Tells x86-64's long double from Arm's, which has the same size. Travels only with those types.
+  uint8_t long_double_digits = std::numeric_limits<long double>::digits;
   Dims shape;
   // The strides of a dense tensor that is not row-major, such as channels_last. Where all members
   // have the same, the tensor is taken in the order of its memory.

@@ -51,6 +51,26 @@ TEST(a_rank_that_leaves_a_failed_job_is_not_blamed) {
   }
 }
 
+TEST(long_doubles_of_different_processors_are_refused) {
+  for (const DType dtype : {DType::LongDouble, DType::ComplexLong, DType::Float64}) {
+    Readers readers;
+    for (int rank = 0; rank < kRanks; ++rank) {
+      Request request = named(Kind::Allreduce, kGlobalSet, "sum");
+      request.tensors[0].dtype = request.tensors[0].wire = dtype;
+      request.tensors[0].long_double_digits = rank == 2 ? 113 : 64;
+      readers.announce(rank, request);
+    }
+    for (Matcher& matcher : readers.matchers) {
+      const auto match = matcher.ready.pop();
+      const std::string error = match->error ? match->error->what() : "";
+      CHECK(dtype == DType::Float64
+                ? error.empty()
+                : error.find("longdouble: 113 on rank 2; 64 on ranks 0, 1, 3.") !=
+                      std::string::npos);
+    }
+  }
+}
+
 TEST(overlapping_sets_get_one_order) {
   const std::vector<Dims> sets{{0, 1, 2, 3}, {0, 1}, {1, 2, 3}, {0, 1, 3}};
   std::mt19937 random(4);
