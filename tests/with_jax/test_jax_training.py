@@ -118,13 +118,10 @@ def test_options_wrapping_twice_and_integer_parameters(job):
     job(3).run(updates_with_options)
 
 
-def jitted_alone_and_nested(alone_first):
-    def summed(optimizer):
-        return hvd.DistributedOptimizer(optimizer, op=hvd.Sum)
-
-    inner = summed(optax.identity())
+def jitted_alone_and_nested(alone_first, op):
+    inner = hvd.DistributedOptimizer(optax.identity(), op=op)
     alone = inner._replace(update=jax.jit(inner.update))
-    nested = summed(optax.chain(optax.identity(), alone))
+    nested = hvd.DistributedOptimizer(optax.chain(optax.identity(), alone), op=op)
     uses = [alone, nested, nested._replace(update=jax.jit(nested.update)), alone]
     gradient = jnp.float32(hvd.rank() + 1)
     # With the arguments that a chain passes, so that jit takes all these calls for the same.
@@ -132,13 +129,17 @@ def jitted_alone_and_nested(alone_first):
     return [float(total) for total, _ in results]
 
 
-@pytest.mark.xfail(
-    jax.__version_info__ < (0, 7, 2), reason="Nobody can add to the key of jit's cache", strict=True
-)
 @pytest.mark.parametrize("alone_first", [True, False])
 def test_a_jitted_wrapper_sums_once_whether_alone_or_nested(job, alone_first):
-    for totals in job(3).run(jitted_alone_and_nested, alone_first):
-        assert set(totals) == {6}
+    def on_rank():
+        if jax.__version_info__ >= (0, 7, 2):
+            assert set(jitted_alone_and_nested(alone_first, hvd.Sum)) == {6}
+        else:
+            with pytest.raises(ValueError, match=r"both alone and inside.* a wrapper for each use"):
+                jitted_alone_and_nested(alone_first, hvd.Sum)
+        assert set(jitted_alone_and_nested(alone_first, hvd.Average)) == {2}
+
+    job(3).run(on_rank)
 
 
 def test_different_models_are_refused(job):

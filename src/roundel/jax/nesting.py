@@ -34,6 +34,7 @@ class _UnkeyedContext:
 
 
 _sets: Any = getattr(jax, "make_user_context", _UnkeyedContext)(())
+IS_IN_CACHE_KEY = not isinstance(_sets, _UnkeyedContext)
 
 
 def is_reduced_in(process_set: ProcessSet) -> bool:

@@ -10,7 +10,7 @@ import jax
 from roundel.compression import NoneCompressor
 from roundel.exchange import Options, Reduced
 from roundel.jax.exchange import JaxExchange
-from roundel.jax.nesting import is_reduced_in, reduced_in
+from roundel.jax.nesting import IS_IN_CACHE_KEY, is_reduced_in, reduced_in
 from roundel.reduce_ops import Average
 from roundel.runtime.process_sets import ProcessSet, global_process_set
 
@@ -56,6 +56,8 @@ def DistributedOptimizer(
         Options(compression, op, gradient_predivide_factor, process_set=process_set)
     )
 
+    nestings: set[bool] = set()
+
     def init(params: Any) -> Any:
         # It would skip the reduction on the one rank that overflowed, and put that out of step.
         if _is_called_from(optax.apply_if_finite(inner, 0).init.__code__):
@@ -63,7 +65,17 @@ def DistributedOptimizer(
                 "apply_if_finite would decide on each rank's own gradients. Nest them the other "
                 "way: DistributedOptimizer(optax.apply_if_finite(optimizer, ...))."
             )
-        return inner.init(params)
+        # Checked here, because `update` is not called when JAX reuses its trace.
+        is_nested = is_reduced_in(process_set)
+        if not IS_IN_CACHE_KEY and op != Average and nestings - {is_nested}:
+            raise ValueError(
+                "This DistributedOptimizer is used both alone and inside another. JAX "
+                f"{jax.__version__} cannot tell these apart under jit, and would apply `op` twice "
+                "or not at all. Make a wrapper for each use, or install JAX 0.7.2 or later."
+            )
+        nestings.add(is_nested)
+        with reduced_in(process_set):
+            return inner.init(params)
 
     def update(updates: Any, state: Any, params: Any = None, **extra_args: Any) -> Any:
         gradients, structure = jax.tree.flatten(updates)
