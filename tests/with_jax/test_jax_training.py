@@ -100,10 +100,10 @@ def updates_with_options():
     assert update(1 + 2.0**-9, compression=hvd.Compression.bf16) == 1
     assert update(rank**2, process_set=outer) == [2, 1, 2][hvd.rank()]
     hvd.remove_process_set(outer)
-    twice = hvd.DistributedOptimizer(
-        hvd.DistributedOptimizer(optax.identity(), op=hvd.Sum), op=hvd.Sum
-    )
-    assert twice.update(rank, ())[0] == 3
+    once = hvd.DistributedOptimizer(optax.identity(), op=hvd.Sum)
+    for each in (once, hvd.DistributedOptimizer(once, op=hvd.Sum)):
+        assert each.update(rank, each.init(rank))[0] == 3
+    twice = hvd.DistributedOptimizer(once, op=hvd.Sum)
     nested = hvd.DistributedOptimizer(optax.chain(optax.identity(), twice), op=hvd.Sum)
     assert jax.jit(nested.update)(rank, nested.init(rank))[0] == 3
     assert hvd.DistributedOptimizer(twice._replace(init=lambda _: "mine")).init(rank) == "mine"

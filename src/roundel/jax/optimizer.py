@@ -14,7 +14,7 @@ from roundel.jax.nesting import IS_IN_CACHE_KEY, is_reduced_in, reduced_in
 from roundel.reduce_ops import Average
 from roundel.runtime.process_sets import ProcessSet, global_process_set
 
-# By a wrapper's `update`, that of the transformation which it wraps.
+# By a wrapper's `init` or `update`, that of the transformation which it wraps.
 _wrapped: weakref.WeakKeyDictionary[object, Any] = weakref.WeakKeyDictionary()
 
 
@@ -47,10 +47,8 @@ def DistributedOptimizer(
         raise TypeError(
             f"Expected an optax transformation, such as optax.adam(1e-3), not {optimizer!r}."
         )
-    if inspect.isfunction(optimizer.update) and optimizer.update in _wrapped:
-        optimizer = optax.GradientTransformationExtraArgs(
-            optimizer.init, _wrapped[optimizer.update]
-        )
+    if (unwrapped := _unwrapped(optimizer.update)) is not optimizer.update:
+        optimizer = optax.GradientTransformationExtraArgs(_unwrapped(optimizer.init), unwrapped)
     inner = optax.with_extra_args_support(optimizer)
     exchange = JaxExchange(
         Options(compression, op, gradient_predivide_factor, process_set=process_set)
@@ -65,9 +63,11 @@ def DistributedOptimizer(
                 "apply_if_finite would decide on each rank's own gradients. Nest them the other "
                 "way: DistributedOptimizer(optax.apply_if_finite(optimizer, ...))."
             )
+        if IS_IN_CACHE_KEY:
+            return inner.init(params)
         # Checked here, because `update` is not called when JAX reuses its trace.
         is_nested = is_reduced_in(process_set)
-        if not IS_IN_CACHE_KEY and op != Average and nestings - {is_nested}:
+        if op != Average and nestings - {is_nested}:
             raise ValueError(
                 "This DistributedOptimizer is used both alone and inside another. JAX "
                 f"{jax.__version__} cannot tell these apart under jit, and would apply `op` twice "
@@ -91,8 +91,12 @@ def DistributedOptimizer(
         with reduced_in(process_set):
             return inner.update(jax.tree.unflatten(structure, reduced), state, params, **extra_args)
 
-    _wrapped[update] = inner.update
+    _wrapped[init], _wrapped[update] = inner.init, inner.update
     return optax.GradientTransformationExtraArgs(init, update)
+
+
+def _unwrapped(function: Any) -> Any:
+    return _wrapped.get(function, function) if inspect.isfunction(function) else function
 
 
 def _is_called_from(code: CodeType) -> bool:
