@@ -24,7 +24,7 @@ def _draw_allreduce(axes: Axes, rows: list[RowResult]) -> None:
     axes.set_xticks(list(SIZES.values()), list(SIZES))
     axes.set(title="Allreduce (lower is better)", ylabel="µs")
     axes.minorticks_off()
-    axes.legend()
+    axes.legend(loc="lower right", ncols=2, fontsize="small", columnspacing=0.8, handlelength=1.2)
 
 
 def _draw_training(axes: Axes, rows: list[RowResult]) -> None:
