@@ -110,8 +110,8 @@ void check_device(const Request& request, const View& view, const Device& first)
   }
   if (!view.device.is_gpu()) return;
   const DTypeInfo& type = info(view.dtype);
+  if (is_long_double(view.dtype)) refuse(request, "a GPU has no ", type.name, ".");
   const size_t number_bytes = type.bytes / (type.family == Family::Complex ? 2 : 1);
-  if (number_bytes > sizeof(double)) refuse(request, "a GPU has no ", type.name, ".");
   auto bits = reinterpret_cast<uintptr_t>(view.data);
   for (const int64_t stride : view.strides) bits |= stride;
   if (bits % number_bytes != 0 && element_count(view.shape) > 0) {
